@@ -1,0 +1,46 @@
+"""A numerical-stability fuzzer for softmax and its family.
+
+Names load on first use, so importing this package, as every pytest run does, costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import strategies as strategies
+    from .api import assert_stable as assert_stable
+    from .api import check as check
+    from .api import compare as compare
+    from .core.errors import SoftfuzzError as SoftfuzzError
+    from .core.errors import UsageError as UsageError
+    from .core.records import Finding as Finding
+    from .judging.public import exact as exact
+    from .judging.public import judge as judge
+    from .reports.report import Report as Report
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Finding": "core.records",
+    "Report": "reports.report",
+    "SoftfuzzError": "core.errors",
+    "UsageError": "core.errors",
+    "assert_stable": "api",
+    "check": "api",
+    "compare": "api",
+    "exact": "judging.public",
+    "judge": "judging.public",
+}
+__all__ = [*_HOMES, "strategies"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "strategies":
+        return importlib.import_module(".strategies", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""What every other package shares: dtypes, errors, op signatures, settings and records."""

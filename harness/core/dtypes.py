@@ -1,0 +1,101 @@
+"""The four floating-point formats under test."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from .errors import choose
+
+Array: TypeAlias = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    dtype: np.dtype[Any]
+    precision: int  # significant bits
+    largest: float
+    tiny: float  # the smallest normal value
+
+    @property
+    def unit(self) -> float:
+        """The unit roundoff."""
+        return math.ldexp(1, -self.precision)
+
+    @property
+    def smallest(self) -> float:
+        """The smallest subnormal value."""
+        return self.tiny * (2 * self.unit)
+
+    @property
+    def accumulator(self) -> "Format":
+        """The narrowest format in which a sound kernel keeps its sums."""
+        return FORMATS["float32"] if self.dtype.itemsize == 2 else self
+
+    def round(self, values: ArrayLike) -> Array:
+        """Round to nearest. A plain cast to bfloat16 would round twice, through float32."""
+        array = np.asarray(values)
+        with np.errstate(all="ignore"):
+            if self.name == "bfloat16" and array.dtype == np.float64:
+                step = np.maximum(np.frexp(array)[1], math.frexp(self.tiny)[1]) - self.precision
+                array = np.asarray(np.ldexp(np.rint(np.ldexp(array, -step)), step))
+            return array.astype(self.dtype, copy=False)
+
+    def saturate(self, values: Array, bound: float | None = None) -> Array:
+        """Cast, holding finite values within ±bound. Infinities and NaN stay."""
+        bound = self.largest if bound is None else self.at_most(bound)
+        with np.errstate(all="ignore"):
+            if not -bound <= values.min() <= values.max() <= bound:
+                values = np.where(np.isinf(values), values, np.clip(values, -bound, bound))
+            return values.astype(self.dtype)
+
+    def at_most(self, bound: float) -> float:
+        """The greatest finite value that does not exceed a positive bound."""
+        step = max(math.ldexp(self.unit, math.frexp(min(bound, self.largest))[1]), self.smallest)
+        return min(bound, self.largest) // step * step
+
+    def shortest(self, value: float) -> str:
+        """The fewest decimal digits that round back to this value."""
+        if not math.isfinite(value):
+            return str(value)
+        near = [float(f"{value:.{digits}g}") for digits in range(1, 18)]
+        best = near[int((self.round(near).astype(np.float64) == value).argmax())]
+        if abs(best) >= 1e6:
+            return np.format_float_scientific(best, trim="-", exp_digits=1).replace("+", "")
+        return repr(best).removesuffix(".0")
+
+
+def _format(scalar: type) -> Format:
+    info = ml_dtypes.finfo(scalar)
+    dtype = np.dtype(scalar)
+    return Format(dtype.name, dtype, info.nmant + 1, float(info.max), float(info.tiny))
+
+
+FORMATS = {
+    found.name: found
+    for found in map(_format, (np.float64, np.float32, np.float16, ml_dtypes.bfloat16))
+}
+
+
+def format_of(dtype: DTypeLike) -> Format:
+    """The format for a name, a NumPy type or a framework's dtype."""
+    name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype)
+    return FORMATS[choose("dtype", name.removeprefix("torch."), FORMATS)]
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.kind == "f" or array.dtype == ml_dtypes.bfloat16
+
+
+def bits(array: Array) -> Array:
+    """The same memory, as unsigned integers."""
+    return array.view(f"u{array.itemsize}")
+
+
+def wide(array: Array) -> Array:
+    """A float64 copy, which holds every format exactly."""
+    return array.astype(np.float64)

@@ -1,0 +1,175 @@
+"""The results of a run, as they are stored in run.json."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+
+from .dtypes import FORMATS, Array, bits
+from .layouts import CONTIGUOUS, LAYOUTS, arrange
+from .settings import Settings
+
+Verdict = Literal["pass", "fail", "untested"]
+Status = Literal["new", "known", "grown"]
+# The symptoms, most serious first.
+KINDS = (
+    "crash",
+    "timeout",
+    "exception",
+    "wrong-output",
+    "nonfinite",
+    "inaccurate",
+    "special-value",
+    "mutated-input",
+)
+# A few bytes of run lengths in a damaged file must not be able to exhaust memory.
+LARGEST_STORED = 2**25
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One argument, exactly: hexadecimal bit patterns in row order, `3c00*5` for a run of five."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    layout: str
+    bits: str
+
+    @classmethod
+    def of(cls, array: Array, layout: str = CONTIGUOUS) -> Self:
+        flat = bits(array.ravel())
+        starts = np.flatnonzero(np.r_[True, flat[1:] != flat[:-1]])
+        runs = zip(flat[starts].tolist(), np.diff(starts, append=flat.size).tolist(), strict=True)
+        text = " ".join(f"{value:x}*{count}".removesuffix("*1") for value, count in runs)
+        return cls(array.dtype.name, array.shape, layout, text)
+
+    def values(self) -> Array:
+        """The contiguous array. Raises ValueError or OverflowError if the record is damaged."""
+        if self.dtype not in (*FORMATS, "int64", "bool") or self.layout not in LAYOUTS:
+            raise ValueError(f"an array of {self.dtype!r} with the layout {self.layout!r}")
+        runs = [run.partition("*") for run in self.bits.split()]
+        counts = [int(count or 1) for _, _, count in runs]
+        if not 0 < sum(counts) == math.prod(self.shape) <= LARGEST_STORED or min(counts) < 1:
+            raise ValueError(f"{sum(counts)} values for an array of shape {self.shape}")
+        dtype = np.dtype(self.dtype)
+        patterns = np.array([int(value, 16) for value, _, _ in runs], f"u{dtype.itemsize}")
+        return patterns.repeat(counts).view(dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault, on the smallest input found for it."""
+
+    op: str
+    dtype: str
+    kind: str
+    cause: str | None
+    symptom: str
+    remedy: str
+    shown: dict[str, str]  # each argument, as a reader would write it
+    position: str  # the output at fault, such as "y[0, 1]"; empty if there is none
+    got: float | None
+    expected: float | None
+    allowed: float | None
+    budget_used: float
+    onset: int | None  # the shortest failing length, for a fault of size
+    origin: str  # the regime, or the row of a file, in which it was met
+    snippet: str
+    axis: int
+    arguments: tuple[Stored, ...]
+    before: tuple[Stored, ...]  # an earlier call that the fault needs
+    worst: tuple[Stored, ...]  # the input before shrinking, unless it was very large
+    worst_budget_used: float
+    status: Status = "new"
+
+    @property
+    def input_text(self) -> str:
+        return "; ".join(f"{name} = {text}" for name, text in self.shown.items())
+
+    @property
+    def inputs(self) -> tuple[Array, ...]:
+        """The shrunk arguments as the kernel got them, strides included."""
+        return tuple(arrange(item.values(), item.layout, self.axis) for item in self.arguments)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The errors in a set of rows. ULP, absolute and relative errors cover finite outputs."""
+
+    rows: int = 0
+    nonfinite_rows: int = 0
+    elements: int = 0
+    max_ulp: float = math.nan
+    p99_ulp: float = math.nan
+    median_ulp: float = math.nan
+    budget_used: float = math.nan
+    max_abs_error: float = math.nan
+    max_rel_error: float = math.nan
+
+
+@dataclass(frozen=True)
+class Group:
+    regime: str
+    n: int
+    statistics: Statistics
+
+
+@dataclass(frozen=True)
+class Overflow:
+    overflow_onset: float | None = None
+    underflow_onset: float | None = None
+    length_onset: int | None = None
+    nan_outputs: int = 0
+    inf_outputs: int = 0
+    lost_to_zero_outputs: int = 0
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The verdict on one implementation, op and dtype."""
+
+    implementation: str
+    op: str
+    dtype: str
+    target: str | None  # None for a callable that cannot be imported again
+    settings: Settings
+    verdict: Verdict
+    reason: str = ""  # why it is untested
+    findings: tuple[Finding, ...] = ()
+    fixed: tuple[str, ...] = ()  # the baseline's faults that are gone
+    statistics: Statistics = Statistics()
+    groups: tuple[Group, ...] = ()
+    by_size: tuple[tuple[float, ...], ...] = ()  # pairs of logit size and worst budget used
+    overflow: Overflow = Overflow()
+    conventions: tuple[str, ...] = ()
+    untested: tuple[str, ...] = ()
+    untested_rows: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Run:
+    versions: dict[str, str]
+    hardware: str
+    cells: tuple[Cell, ...]
+
+    @property
+    def exit_status(self) -> int:
+        verdicts = {cell.verdict for cell in self.cells}
+        return 1 if "fail" in verdicts else 0 if verdicts == {"pass"} else 2
+
+
+@dataclass(frozen=True)
+class Known:
+    """A baseline's entry. The first five fields identify the fault."""
+
+    target: str
+    op: str
+    dtype: str
+    kind: str
+    cause: str | None
+    input: str  # for the reader only
+    budget_used: float
+    arguments: tuple[Stored, ...]
+    before: tuple[Stored, ...]

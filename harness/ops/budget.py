@@ -1,0 +1,157 @@
+"""The error that a sound kernel may make. docs/budget.md gives the formulas, with these symbols."""
+
+from functools import cached_property
+
+import numpy as np
+
+from ..core.dtypes import Array, Format
+from ..oracle.rows import Rows
+
+# Past this gap a probability is zero in every dtype, whatever the error in its exponent.
+DEAD_GAP = 850.0
+
+
+def row_sum(values: Array) -> Array:
+    total: Array = values.sum(axis=-1, keepdims=True)
+    return total
+
+
+def underflow_allowance(format: Format) -> float:
+    """Flush-to-zero passes, except in float16, whose subnormals carry real mass."""
+    return 2 * (format.smallest if format.name == "float16" else format.tiny)
+
+
+class Budget:
+    def __init__(self, rows: Rows, format: Format, grade: str) -> None:
+        self.rows, self.format = rows, format
+        self.stable = grade == "stable"
+        self.unit = format.unit  # u
+        self.sum_unit = format.accumulator.unit  # ua
+        self.work_unit = self.unit if self.stable else self.sum_unit  # uw
+        self.floor = underflow_allowance(format)  # F
+        self.sum_floor = underflow_allowance(format.accumulator)  # Fa
+        self.call = 2 * self.work_unit + 4 * self.sum_unit  # ε: one exp or log
+        self.last = 2 * self.unit + 2 * self.work_unit  # R: the last operation and rounding
+        self.fast_log = 6 * self.sum_unit if self.stable else 0.0  # λ
+
+    @cached_property
+    def accurate(self) -> "Budget":
+        return Budget(self.rows, self.format, "accurate")
+
+    @property
+    def p(self) -> Array:
+        return self.rows.p.rough
+
+    @cached_property
+    def _slip(self) -> Array:
+        """How far the rounding of x − max moves each exponent: θ less ε."""
+        slip = self.rows.gap.rough.clip(0, DEAD_GAP)
+        slip *= 4 * self.work_unit
+        return slip
+
+    @cached_property
+    def _first_order_drift(self) -> Array:
+        return np.multiply(self.p, self._slip)
+
+    @cached_property
+    def _drift(self) -> Array:
+        """p·expm1(slip). Only a 16-bit slip is large enough to need more than the first order."""
+        if self.work_unit == self.sum_unit:
+            return self._first_order_drift
+        return np.multiply(self.p, np.exp(self._slip.astype(np.float32)) - 1)
+
+    def summing(self, terms: Array, total: Array | None = None) -> Array:
+        """E: an addition loses no more than one rounding of the total, nor than its addend."""
+        total = row_sum(terms) if total is None else total
+        return self._pairwise(2 * row_sum(np.minimum(terms, self.sum_unit * total)), total, terms)
+
+    def _pairwise(self, error: Array, total: Array, terms: Array) -> Array:
+        if self.stable:
+            return error
+        return np.minimum(error, (16 + np.log2(terms.shape[-1])) * self.sum_unit * total)
+
+    @cached_property
+    def normaliser(self) -> Array:
+        """ρ: the relative error of the sum of exponentials."""
+        q = self.rows.q.rough
+        exponentials: Array = row_sum(self._first_order_drift) + self.call * q
+        rounding = self.sum_unit if self.stable else self.sum_unit * q
+        # The maximum is no addend, so take its share out again.
+        added = row_sum(self.p.clip(0, rounding)) - np.minimum(self.rows.top_p.rough, rounding)
+        summing = self._pairwise(2 * np.abs(added), q, self.p)
+        return np.add(exponentials, summing + self.call * self.stable)
+
+    def _scaled(self, relative: Array, scale: Array | float = 1.0) -> Array:
+        """scale·p·expm1(θ + relative), but for the maximum, whose θ is 0."""
+        shared = np.expm1(relative + self.call) * scale
+        error: Array = self._drift * (shared + scale)
+        error += self.p * shared
+        return error
+
+    def probability(self, extra: Array | float = 0.0) -> Array:
+        relative = self.normaliser + (self.last + extra)
+        error = self._scaled(relative)
+        error[self.rows.top] = self.rows.top_p.rough * np.expm1(relative)
+        return error
+
+    @cached_property
+    def saved_probability(self) -> Array:
+        """e: inside a gradient, p may be rebuilt from a saved log p."""
+        return self.probability(4 * self.work_unit * self.rows.log_total.rough + self.fast_log)
+
+    @cached_property
+    def lost(self) -> Array | float:
+        """The mass that underflow can take from q, which only the accurate grade would notice."""
+        if self.stable:
+            return 0.0
+        lost = np.minimum(self.sum_floor, 2 * self.p)
+        lost[self.rows.top] = 0
+        return row_sum(lost)
+
+    @cached_property
+    def rest(self) -> Array:
+        """The error of q, when it is formed from the other terms."""
+        return np.add(self.normaliser + self.last * self.rows.q.rough, self.lost)
+
+    @cached_property
+    def log_total(self) -> Array:
+        fixed = self.fast_log + self.floor + self.lost
+        return np.add(self.normaliser + self.call * self.rows.log_total.rough, fixed)
+
+    def rounded(self, values: Array) -> Array:
+        """R times values that are not negative; an infinity counts as the largest float."""
+        return self.last * values.clip(0, np.finfo(np.float64).max)
+
+    def surprisal(self, values: Array) -> Array:
+        error = self.rounded(values)
+        error += self.log_total
+        return error
+
+    def probability_shape(self, error: Array) -> Array:
+        """The share of budget used once the normaliser's error, common to the row, is removed."""
+        top_p = self.rows.top_p.rough
+        common = error[self.rows.top] / top_p
+        logged = 4 * self.sum_unit * self.rows.log_total.rough  # p may be formed as exp(log p)
+        relative = self.floor / ((1 + common) * top_p) + (logged + (self.call + 2 * self.last))
+        allowed = self._scaled(relative, 1 + common)
+        allowed += self.floor
+        residual: Array = self.p * common
+        residual -= error
+        np.abs(residual, out=residual)
+        residual /= allowed
+        return residual
+
+    def log_shape(self, error: Array) -> Array:
+        """The same for log-probabilities, where the common error is a term."""
+        common = error[self.rows.top]
+        allowed = self.rounded(self.rows.gap.rough)
+        allowed += 2 * self.last * np.abs(common - self.rows.log_total.rough) + 2 * self.floor
+        return np.divide(np.abs(error - common), allowed)
+
+    def spread(self, moves: Array) -> Array:
+        """The most that the log of the normaliser grows when each score moves this far."""
+        return np.minimum(np.log1p(row_sum(self.grown(moves))), moves.max(axis=-1, keepdims=True))
+
+    def grown(self, moves: Array) -> Array:
+        """p·expm1(moves), with no 0 × inf."""
+        return np.multiply(np.exp(moves - self.rows.surprisal.rough), -np.expm1(-moves))

@@ -1,0 +1,1 @@
+"""The code under test: built-ins, loading, framework adapters and the child process."""

@@ -1,0 +1,146 @@
+"""Give a kernel its own kind of array, bit for bit, and take its gradient if asked."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...core.dtypes import Array
+from ...core.errors import UnsupportedError, UsageError, describe, require
+from ..kernel import Binding, Spec, Traits
+from ..outputs import as_array
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Framework:
+    stack: str  # joins the results of a function of one row
+    gradient: str | None  # a function body, from {forward} and {cotangent}
+    wrap: Callable[[Spec, Function], Binding]  # around `native`, a function of its own arrays
+
+
+def differentiated(spec: Spec) -> bool:
+    """Whether the target is a forward function whose gradient is wanted."""
+    return spec.settings.grad and spec.signature.forward is not None
+
+
+def bind_expression(
+    spec: Spec,
+    name: str,
+    expression: str,
+    *,
+    gradient: bool,
+    setup: str,
+    namespace: dict[str, Any] | None = None,
+    decorator: str = "",
+) -> Binding:
+    """Bind an expression in the op's arguments. `setup` is run unless its result is given."""
+    framework, arguments = FRAMEWORKS[name], spec.signature.arguments
+    body = f"return {expression}"
+    if gradient and framework.gradient is None:
+        raise UnsupportedError("a gradient needs autograd, so --framework torch or jax")
+    if gradient and framework.gradient:
+        body = framework.gradient.format(
+            forward=expression, cotangent="g" if "g" in arguments else "1"
+        )
+    function = "kernel" if name == "numpy" else "native"
+    definition = f"{decorator}def {function}({', '.join(arguments)}):\n    {body}"
+    scope = {"np": np} | ({} if name == "numpy" else {name: require(name, name)})
+    if namespace is None:
+        exec(setup, scope)
+    scope |= namespace or {}
+    exec(definition, scope)
+    wrapped = framework.wrap(spec, scope[function])
+    source = "\n".join(filter(None, (setup, definition, wrapped.traits.source)))
+    if name != "numpy" and f"import {name}" not in setup.splitlines():
+        source = f"import {name}\n{source}"
+    return Binding(wrapped.function, Traits(source, wrapped.traits.strided))
+
+
+def _wrap_numpy(spec: Spec, function: Function) -> Binding:
+    if spec.settings.device not in (None, "cpu"):
+        raise UsageError("--device needs a torch or jax target; pass --framework to say which.")
+    return Binding(function, Traits(""))
+
+
+def _wrap_torch(spec: Spec, native: Function) -> Binding:
+    torch, device = require("torch", "torch"), spec.settings.device or "cpu"
+    try:
+        torch.zeros(1, device=device).cpu()
+    except Exception as error:
+        raise UsageError(f"PyTorch cannot use --device {device}: {describe(error)}") from None
+
+    def kernel(*arrays: Array) -> Any:
+        # A strided array starts where its storage does, so moving the storage keeps its strides.
+        storages = [torch.from_numpy(_storage(array)) for array in arrays]
+        moved = [storage.to(device) for storage in storages]
+        tensors = [
+            storage.view(getattr(torch, array.dtype.name)).as_strided(
+                array.shape, [stride // array.itemsize for stride in array.strides]
+            )
+            for storage, array in zip(moved, arrays, strict=True)
+        ]
+        with torch.enable_grad():
+            result = native(*tensors)
+        for storage, copy in zip(storages, moved, strict=True):
+            if copy is not storage:
+                storage.copy_(copy)  # so that an overwritten argument shows
+        return result
+
+    convert = "torch.from_numpy(a)"
+    if spec.dtype == "bfloat16":
+        convert += " if a.itemsize != 2 else torch.from_numpy(a.view('i2')).view(torch.bfloat16)"
+    if device != "cpu":
+        convert = f"({convert}).to({device!r})"
+    return Binding(
+        kernel, Traits(f"def kernel(*arrays):\n    return native(*({convert} for a in arrays))")
+    )
+
+
+def _storage(array: Array) -> Array:
+    owner = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    return owner.ravel("K").view(np.uint8)
+
+
+def _wrap_jax(spec: Spec, native: Function) -> Binding:
+    jax = require("jax", "jax")
+    platform, _, index = (spec.settings.device or "").partition(":")
+    try:
+        device = jax.devices(platform or None)[int(index or 0)]
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise UsageError(f"JAX cannot use --device {spec.settings.device}: {error}") from None
+    double = spec.dtype == "float64"
+    mode = functools.partial(jax.enable_x64, True) if double else contextlib.nullcontext
+
+    def kernel(*arrays: Array) -> Any:
+        with mode():
+            result = native(*(jax.device_put(array, device) for array in arrays))
+            return jax.tree.map(as_array, result)  # waits, so that an error is raised here
+
+    source = "def kernel(*arrays):\n    return native(*map(jax.numpy.asarray, arrays))"
+    if double:
+        source = f"jax.config.update('jax_enable_x64', True)\n{source}"
+    return Binding(kernel, Traits(source, strided=False))
+
+
+FRAMEWORKS = {
+    "numpy": Framework("np.stack", None, _wrap_numpy),
+    "torch": Framework(
+        "torch.stack",
+        "x.requires_grad_()\n    y = {forward}\n"
+        "    return torch.autograd.grad(y, x, torch.as_tensor({cotangent}).to(y).expand_as(y))[0]",
+        _wrap_torch,
+    ),
+    "jax": Framework(
+        "jax.numpy.stack",
+        "y, backward = jax.vjp(lambda x: {forward}, x)\n"
+        "    return backward(jax.numpy.full_like(y, {cotangent}))[0]",
+        _wrap_jax,
+    ),
+}

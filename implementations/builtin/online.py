@@ -1,0 +1,53 @@
+"""One blocked pass with a running maximum and sum; half types work in float32.
+
+After Milakov and Gimelshein, "Online normalizer calculation for softmax" (2018).
+"""
+
+import numpy as np
+
+from ...core.dtypes import Array
+from .arrays import attention_scores, finite_or_zero, pick, row_max, row_sum, widen
+
+BLOCK = 1024
+
+
+def shift_and_total(x: Array) -> tuple[Array, Array]:
+    peak = np.full_like(x[..., :1], -np.inf)
+    shift, total = np.zeros_like(peak), np.zeros_like(peak)
+    for start in range(0, x.shape[-1], BLOCK):
+        block = x[..., start : start + BLOCK]
+        previous, peak = peak, np.maximum(peak, row_max(block))
+        shift = finite_or_zero(peak)
+        # The sum so far was taken under the previous maximum, so rescale it to the new one.
+        total = total * np.exp(previous - shift) + row_sum(np.exp(block - shift))
+    return shift, total
+
+
+def steps(x: Array) -> tuple[Array, Array, Array]:
+    """The shift, the exponentials and their sum."""
+    x = widen(x)
+    shift, total = shift_and_total(x)
+    return shift, np.exp(x - shift), total
+
+
+def softmax(x: Array) -> Array:
+    _, exponentials, total = steps(x)
+    return (exponentials / total).astype(x.dtype, copy=False)
+
+
+def log_softmax(x: Array) -> Array:
+    shift, total = shift_and_total(widen(x))
+    return ((widen(x) - shift) - np.log(total)).astype(x.dtype, copy=False)
+
+
+def logsumexp(x: Array) -> Array:
+    shift, total = shift_and_total(widen(x))
+    return (shift + np.log(total))[:, 0].astype(x.dtype)
+
+
+def cross_entropy(x: Array, labels: Array) -> Array:
+    return -pick(log_softmax(x), labels)
+
+
+def attention(q: Array, k: Array, v: Array, causal: bool = False) -> Array:
+    return np.asarray(softmax(attention_scores(q, k, causal)) @ widen(v), q.dtype)

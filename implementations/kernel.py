@@ -1,0 +1,103 @@
+"""The one interface to code under test: arguments in, an outcome out."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..core.dtypes import FORMATS, Array, Format, bits
+from ..core.errors import describe
+from ..core.layouts import arrange
+from ..core.settings import Settings
+from ..core.signatures import SIGNATURES, Signature
+from .outputs import WrongOutputError, read_outputs
+
+Target = str | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A target, as one op at one dtype."""
+
+    target: Target
+    op: str
+    dtype: str
+    settings: Settings
+
+    @property
+    def signature(self) -> Signature:
+        return SIGNATURES[self.op]
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.dtype]
+
+
+@dataclass(frozen=True)
+class Traits:
+    source: str  # plain Python that defines `kernel`, a function of NumPy arrays
+    strided: bool = True  # whether strides reach the code under test
+    rows: int | None = None  # a fixed shape
+    n: int | None = None
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What an adapter makes of a spec."""
+
+    function: Callable[..., Any]
+    traits: Traits
+
+
+@dataclass(frozen=True)
+class Outcome:
+    values: tuple[Array, ...] = ()
+    failure: str | None = None  # exception, wrong-output, crash or timeout
+    message: str = ""
+    mutated: tuple[str, ...] = ()  # the names of the arguments that were overwritten
+
+
+class Kernel(Protocol):
+    traits: Traits
+
+    def __call__(self, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
+        """Arguments and results go by rows, whichever axis the kernel reduces."""
+
+
+class LocalKernel:
+    """Runs in this process, on its own copy of the arguments."""
+
+    def __init__(self, spec: Spec, binding: Binding) -> None:
+        self.spec, self.function, self.traits = spec, binding.function, binding.traits
+
+    def __call__(self, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
+        signature, axis = self.spec.signature, self.spec.settings.axis
+        copies = [arrange(*pair, axis) for pair in zip(arguments, layouts, strict=True)]
+        try:
+            with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+                result = self.function(*copies)
+            if result is None and self.spec.settings.in_place:
+                result = copies[0]
+            values = read_outputs(signature, result, [array.shape for array in arguments], axis)
+            values = tuple(map(self._own, values))
+        except WrongOutputError as error:
+            return Outcome(failure="wrong-output", message=str(error))
+        except SystemExit as error:
+            return Outcome(failure="crash", message=f"exited with {error.code!r}")
+        except Exception as error:
+            return Outcome(failure="exception", message=describe(error))
+        mutated = tuple(
+            name
+            for name, given, copy in zip(signature.arguments, arguments, copies, strict=True)
+            if not np.array_equal(bits(given), bits(copy.T if axis == 0 else copy))
+        )
+        return Outcome(values, mutated=mutated)
+
+    def _own(self, value: Array) -> Array:
+        """A copy, as the kernel may reuse its buffer."""
+        wanted = self.spec.format.dtype
+        if value.dtype != wanted and value.itemsize <= wanted.itemsize:
+            raise WrongOutputError(f"returned {value.dtype} for {wanted} arguments")
+        return np.array(value, np.float64 if value.itemsize > 8 else None, order="C")

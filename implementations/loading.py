@@ -1,0 +1,146 @@
+"""From a target to the adapter that runs it."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import UsageError, choose, describe
+from . import builtin
+from .adapters import functions, libraries, native, onnx_models
+from .kernel import LocalKernel, Spec, Target
+
+NATIVE_SUFFIXES = (".c", ".so", ".dylib")
+
+
+def load(spec: Spec) -> LocalKernel:
+    """Raises UsageError for a bad target, and UnsupportedError if it lacks this op or dtype."""
+    target = spec.target
+    if not isinstance(target, str):
+        return LocalKernel(spec, functions.bind(spec, target, _import_line(target_of(target))))
+    if target in builtin.BUILTINS:
+        return LocalKernel(spec, builtin.bind(spec, target))
+    if target in libraries.LIBRARIES:
+        return LocalKernel(spec, libraries.bind(spec, target))
+    if target.endswith(".onnx"):
+        return LocalKernel(spec, onnx_models.bind_file(spec, _file(target)))
+    place, name = _split(target)
+    if is_native(target):
+        return LocalKernel(spec, native.bind(spec, _file(place), name))
+    return LocalKernel(spec, functions.bind(spec, _function(place, name), _import_line(target)))
+
+
+def is_native(target: Target) -> bool:
+    return isinstance(target, str) and target.rpartition(":")[0].endswith(NATIVE_SUFFIXES)
+
+
+def declares_dtypes(target: Target) -> bool:
+    """Whether the target is compiled for particular dtypes, which are then its default."""
+    return is_native(target) or (isinstance(target, str) and target.endswith(".onnx"))
+
+
+def name_of(target: Target) -> str:
+    """A name that is the same in every run, as baselines need."""
+    if isinstance(target, str):
+        return target
+    while isinstance(target, functools.partial):
+        target = target.func
+    named = target if hasattr(target, "__qualname__") else type(target)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def target_of(target: Target) -> str | None:
+    """A string that loads this target again, if there is one."""
+    if isinstance(target, str):
+        return target
+    module = sys.modules.get(getattr(target, "__module__", None) or "")
+    name = getattr(target, "__name__", "")
+    if module is None or getattr(module, name, None) is not target:
+        return None
+    file = getattr(module, "__file__", None) or ""
+    installed = "site-packages" in Path(file).parts
+    if file.endswith(".py") and not installed and not module.__package__:
+        return f"{os.path.relpath(file)}:{name}"
+    return None if module.__name__ == "__main__" else f"{module.__name__}:{name}"
+
+
+def _split(target: str) -> tuple[str, str]:
+    place, colon, name = target.rpartition(":")
+    if not colon and target.endswith((".py", *NATIVE_SUFFIXES)):
+        raise UsageError(f"Name the function in {target}, as in {target}:softmax.")
+    if not colon:
+        try:
+            choose("target", target, (*builtin.BUILTINS, *libraries.LIBRARIES))
+        except UsageError as error:
+            raise UsageError(f"{error} Or write file.py:function or module:function.") from None
+    if not place or not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"{target!r} is not of the form file.py:function or module:function.")
+    return place, name
+
+
+def _file(path: str) -> str:
+    if not Path(path).is_file():
+        raise UsageError(f"There is no file {path}.")
+    return path
+
+
+def _function(place: str, name: str) -> Callable[..., Any]:
+    if place.endswith(".py"):
+        _file(place)
+    try:
+        if place.endswith(".py"):
+            found = _import_file(Path(place).resolve(), os.stat(place).st_mtime_ns)
+        else:
+            _search(os.getcwd())
+            found = importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        hint = (
+            f" Install it with `pip install {missing}`." if missing in libraries.LIBRARIES else ""
+        )
+        raise UsageError(f"Cannot import {place}: {describe(error)}.{hint}") from None
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = (key for key, value in inspect.getmembers_static(found) if callable(value))
+            choose(f"function in {place}:", part, [key for key in public if key[0] != "_"][:40])
+        found = getattr(found, part)
+    if not callable(found):
+        raise UsageError(f"{place}:{name} is a {type(found).__name__}, not a function.")
+    return found  # type: ignore[no-any-return]
+
+
+def _search(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+
+
+@functools.cache
+def _import_file(path: Path, version: int) -> Any:
+    """Import it as running it would, with its neighbours importable, but not as __main__."""
+    _search(str(path.parent))
+    spec = importlib.util.spec_from_file_location(f"softfuzz_target_{path.stem}", path)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # Not through the bytecode cache, which misses an edit within the same second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _import_line(target: str | None) -> str:
+    """Plain Python that binds `f` to the target."""
+    if target is None:
+        return "# Define f, the function under test, before this line."
+    place, name = _split(target)
+    first, dot, rest = name.partition(".")
+    if not place.endswith(".py"):
+        return f"from {place} import {first} as f" + (f"\nf = f.{rest}" if dot else "")
+    folder = os.path.dirname(place) or "."
+    return (
+        f"import runpy, sys\nsys.path.insert(0, {folder!r})\n"
+        f"f = runpy.run_path({place!r})[{first!r}]{dot}{rest}"
+    )

@@ -1,0 +1,70 @@
+"""Turn whatever a kernel returns into NumPy arrays of the op's shapes."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..core.dtypes import Array, is_float
+from ..core.errors import UsageError, describe
+from ..core.signatures import SIGNATURES, Shape, Signature
+
+
+class WrongOutputError(UsageError):
+    """A result of the wrong shape or type, or one written to the wrong place."""
+
+
+def as_array(value: Any) -> Array:
+    """Bit for bit, from NumPy, PyTorch, JAX or nested lists."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        if value.dtype == torch.bfloat16:
+            return np.asarray(value.view(torch.int16).numpy()).view(ml_dtypes.bfloat16)
+    return np.asarray(value)
+
+
+def read_outputs(
+    signature: Signature, result: Any, given: Sequence[Shape], axis: int = -1
+) -> tuple[Array, ...]:
+    """`given` has the shapes of the arguments by rows, and so does the result of this."""
+    shapes = signature.shapes(given)
+    if len(shapes) == 1:
+        result = [result]
+    elif not isinstance(result, tuple | list) or len(result) != len(shapes):
+        raise WrongOutputError(f"returned {_type(result)}, not ({', '.join(signature.returns)})")
+    outputs = []
+    for value, shape in zip(result, shapes, strict=True):
+        try:
+            array = as_array(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise WrongOutputError(f"returned {_type(value)} ({describe(error)})") from None
+        if not is_float(array):
+            found = _type(value) if array.dtype == object else f"{array.dtype} values"
+            raise WrongOutputError(f"returned {found}, not floating-point values")
+        by_rows = array.T if axis == 0 else array
+        kept_axis = by_rows.shape == (*shape, 1) and len(shape) < len(given[0])
+        if by_rows.shape != shape and not kept_axis and not (shape == () and array.size == 1):
+            raise WrongOutputError(_wrong_shape(signature, array.shape, shape, given, axis))
+        outputs.append(by_rows.reshape(shape))
+    return tuple(outputs)
+
+
+def _type(value: Any) -> str:
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def _wrong_shape(
+    signature: Signature, found: Shape, wanted: Shape, given: Sequence[Shape], axis: int
+) -> str:
+    step = -1 if axis == 0 else 1
+    message = (
+        f"returned shape {found} for an input of shape {given[0][::step]}; "
+        f"{signature.name} returns {wanted[::step]}"
+    )
+    for other in SIGNATURES.values():
+        if other.takes == signature.takes and other.shapes(given)[0][::step] == found:
+            return f"{message}. If it computes {other.name}, pass --op {other.name}"
+    return message

@@ -1,0 +1,146 @@
+"""A child process that runs functions on request, and cannot outlive its parent."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..core.errors import SoftfuzzError
+
+T = TypeVar("T")
+_START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve()"
+
+
+class ChildError(Exception):
+    """The child died or hung. The next request starts another."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Child:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self.starts = 0
+
+    def start(self) -> None:
+        if self._process:
+            return
+        self._held = contextlib.ExitStack()
+        self._socket, theirs = socket.socketpair()
+        self._lifeline, watched = socket.socketpair()
+        # What the child prints is kept out of our output, but helps to explain its death.
+        self._log = self._held.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
+        self._held.enter_context(self._socket)
+        self._held.enter_context(self._lifeline)
+        with theirs, watched:
+            passed = (theirs.fileno(), watched.fileno())
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, *map(str, passed), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._log,
+                pass_fds=passed,
+                start_new_session=True,
+            )
+        self.starts += 1
+
+    def run(self, function: Callable[..., T], *arguments: Any, timeout: float | None = None) -> T:
+        self.start()
+        assert self._process
+        os.ftruncate(self._log.fileno(), 0)
+        self._socket.settimeout(timeout and min(timeout, threading.TIMEOUT_MAX))
+        try:
+            _send(self._socket, (function, arguments))
+            result, error = _receive(self._socket)
+        except TimeoutError:
+            self.close()
+            raise ChildError("timeout", f"no answer within {timeout:g} s") from None
+        except (EOFError, ConnectionError):
+            raise ChildError("crash", self._cause_of_death(self._process)) from None
+        if error:
+            raise error
+        return result  # type: ignore[no-any-return]
+
+    def _cause_of_death(self, process: subprocess.Popen[bytes]) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(2)
+        self._log.seek(0)
+        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        self.close()
+        status = process.returncode
+        cause = f"exited with {status}" if status >= 0 else f"died: {signal.strsignal(-status)}"
+        return " ".join([cause, *(f"({line[:200]})" for line in last_words)])
+
+    def kill(self) -> None:
+        """Safe from another thread, whose request then ends as a crash."""
+        if process := self._process:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        if process := self._process:
+            self.kill()
+            self._process = None
+            process.wait()
+            self._held.close()
+
+
+def serve() -> None:
+    """The child's main loop."""
+    channel, lifeline = (socket.socket(fileno=int(number)) for number in sys.argv[1:3])
+    del sys.argv[1:]
+    channel.set_inheritable(False)
+
+    def follow_parent() -> None:
+        lifeline.recv(1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    while True:
+        function, arguments = _receive(channel)
+        reply: tuple[Any, Exception | None]
+        try:
+            reply = function(*arguments), None
+        except SoftfuzzError as error:
+            reply = None, error
+        except Exception:
+            reply = None, RuntimeError(traceback.format_exc())
+        _send(channel, reply)
+
+
+def _send(channel: socket.socket, message: object) -> None:
+    """Arrays go straight from their own memory, beside the pickle."""
+    buffers: list[pickle.PickleBuffer] = []
+    head = pickle.dumps(message, 5, buffer_callback=buffers.append)
+    parts = [memoryview(head), *(buffer.raw() for buffer in buffers)]
+    sizes = struct.pack(f"{len(parts) + 1}q", len(parts), *map(len, parts))
+    channel.sendall(sizes + head)
+    for part in parts[1:]:
+        channel.sendall(part)
+
+
+def _receive(channel: socket.socket) -> Any:
+    def read(size: int) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            count = channel.recv_into(rest)
+            if not count:
+                raise EOFError
+            rest = rest[count:]
+        return data
+
+    (count,) = struct.unpack("q", read(8))
+    head, *buffers = map(read, struct.unpack(f"{count}q", read(8 * count)))
+    return pickle.loads(head, buffers=buffers)
