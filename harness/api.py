@@ -1,0 +1,127 @@
+"""The Python API. Keywords mirror the command line's options: `max_abs=50`, `no_masks=True`."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .core.dtypes import FORMATS
+from .core.errors import UsageError
+from .core.records import Finding, Run
+from .core.settings import CHECK_DTYPES, parse_jobs, parse_settings
+from .implementations.builtin import builtins_for
+from .implementations.isolation import Kernels
+from .implementations.kernel import Target
+from .implementations.loading import name_of, target_of
+from .reports.files import check_writable
+from .reports.messages import cell_lines
+from .reports.report import Report
+from .running.baseline import open_baseline
+from .running.baseline import update_baseline as record_baseline
+from .running.job import Job
+from .running.runner import run_jobs
+
+File = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    run: Run
+
+    @property
+    def passed(self) -> bool:
+        """Whether every op and dtype was tested, with no fault beyond the baseline's."""
+        return self.run.exit_status == 0
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Most serious first, within each op and dtype."""
+        return [finding for cell in self.run.cells for finding in cell.findings]
+
+    @property
+    def report(self) -> Report:
+        return Report(self.run)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return "\n".join(line for cell in self.run.cells for line in cell_lines(cell))
+
+
+def check(
+    target: Target,
+    *,
+    name: str | None = None,
+    baseline: File | None = None,
+    update_baseline: bool = False,
+    out: File | None = None,
+    jobs: int = 1,
+    **options: Any,
+) -> Result:
+    """Search for faults in one kernel. `name` labels it in reports and in the baseline."""
+    job = Job(name or name_of(target), target, parse_settings(options))
+    run = _run([job], CHECK_DTYPES, jobs, out, baseline=open_baseline(baseline, update_baseline))
+    if baseline and update_baseline:
+        record_baseline(baseline, run.cells)
+    return Result(run)
+
+
+def assert_stable(target: Target, **options: Any) -> None:
+    """Raise AssertionError, with a reproducer and a cause, unless `check` passes."""
+    __tracebackhide__ = True
+    # The plugin is loaded by pytest, or not at all.
+    session = getattr(sys.modules.get(f"{__package__}.pytest_plugin"), "session", None)
+    if session:
+        options = session.options(options, importable=target_of(target) is not None)
+    try:
+        result = check(target, **options)
+    except UsageError as error:
+        raise error.with_traceback(None) from None
+    if session:
+        session.record(result.run)
+    recording = options.get("update_baseline") or (session and session.updating)
+    refused = ("untested",) if recording else ("untested", "fail")
+    cells = [cell for cell in result.run.cells if cell.verdict in refused]
+    if cells:
+        folder = options.get("out") or (session and session.out)
+        replay = str(Path(folder, "run.json")) if folder else None
+        raise AssertionError("\n".join(line for cell in cells for line in cell_lines(cell, replay)))
+
+
+def compare(
+    targets: Mapping[str, Target] | Sequence[Target] | Target | None = None,
+    *,
+    out: File | None = None,
+    jobs: int = 1,
+    **options: Any,
+) -> Report:
+    """Run several kernels on the same inputs; by default, the built-ins."""
+    settings = parse_settings(options)
+    if targets is None:
+        targets = builtins_for(settings.ops)
+    if isinstance(targets, str) or callable(targets):
+        targets = [targets]
+    if not isinstance(targets, Mapping):
+        names = [name_of(target) for target in targets]
+        if len(set(names)) < len(names):
+            raise UsageError(f"Two targets share a name in {names}; pass a dict of names instead.")
+        targets = dict(zip(names, targets, strict=True))
+    if not targets:
+        raise UsageError("There is nothing to compare: the list of targets is empty.")
+    listed = [Job(str(name), target, settings) for name, target in targets.items()]
+    return Report(_run(listed, tuple(FORMATS), jobs, out))
+
+
+def _run(
+    jobs: list[Job], dtypes: Sequence[str], workers: int, out: File | None, **more: Any
+) -> Run:
+    if out is not None:
+        check_writable(out)
+    with Kernels(isolate=False) as kernels:
+        run = run_jobs(jobs, kernels, dtypes, workers=parse_jobs(workers), **more)
+    if out is not None:
+        Report(run).write(out)
+    return run

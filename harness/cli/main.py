@@ -1,0 +1,200 @@
+"""The commands and their options."""
+
+import inspect
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from .. import __version__
+from ..core.errors import SoftfuzzError
+
+DEFAULT_OUT = "softfuzz-report"
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+# Each option's placeholder, or None for a switch, and its help. `core.settings` checks the values.
+_OPTIONS: dict[str, tuple[str | None, str]] = {
+    "op": ("OP[,OP]", "What the target computes; see `softfuzz list`.  [default: softmax]"),
+    "dtype": (
+        "D[,D]",
+        "float64, float32, float16 or bfloat16.  [default: float32,float64 in check; all four otherwise]",
+    ),
+    "grade": ("GRADE", "stable, or accurate for tiny results too.  [default: stable]"),
+    "seed": ("N", "One seed gives one result.  [default: 0]"),
+    "effort": ("N", "Rounds of search.  [default: 1]"),
+    "time": ("10m", "Keep hunting for this long in all."),
+    "inputs": ("FILE", "Judge these logits only: .npy, .npz, .safetensors, .pt or .csv."),
+    "framework": ("NAME", "numpy, torch or jax.  [default: inferred]"),
+    "device": ("DEV", "Where a torch or jax target runs, such as cuda."),
+    "axis": ("N", "0 reduces along the first axis.  [default: -1]"),
+    "grad": (None, "Also check the gradient, through autograd."),
+    "rowwise": (None, "The function takes one row at a time."),
+    "causal": (None, "Attention is causal."),
+    "cflags": ("FLAGS", "Compiler flags for a C file."),
+    "timeout": ("SECONDS", "A longer call is a hang.  [default: 60]"),
+    "max_abs": ("X", "Limit: no finite logit is larger than this."),
+    "max_n": ("N", "Limit: no row is longer than this."),
+    "n": ("N[,N]", "Limit: rows have these lengths only."),
+    "no_masks": (None, "Limit: no logit is -inf."),
+    "no_nan": (None, "Limit: no logit is NaN or +inf."),
+    "in_place": (None, "Limit: the kernel may overwrite its arguments."),
+    "jobs": ("N", "Cells to run at once.  [default: 1]"),
+    "out": ("DIR", f"The report's folder.  [default: {DEFAULT_OUT}]"),
+    "junit": ("FILE", "Also write JUnit XML."),
+    "baseline": ("FILE", "Known faults, which do not fail the check."),
+    "update_baseline": (None, "Record the faults found in the baseline."),
+    "target": ("TARGET", "Run this in place of the saved target."),
+}
+_SEARCH = [name for name in _OPTIONS if name not in ("baseline", "update_baseline", "target")]
+_CALL = (
+    "op",
+    "dtype",
+    "grade",
+    "seed",
+    "framework",
+    "device",
+    "axis",
+    "rowwise",
+    "cflags",
+    "timeout",
+)
+
+Targets = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[TARGET]...",
+        help="A built-in, a library, module:function, file.py:function, file.c:function, "
+        "lib.so:function or model.onnx.",
+    ),
+]
+RunFile = Annotated[str, typer.Argument(metavar="FILE", help="A run.json.")]
+Command = Callable[..., int]
+
+
+def _command(name: str, *options: str, **settings: Any) -> Callable[[Command], Command]:
+    """Register a function that takes the options which were given as keywords."""
+
+    def register(function: Command) -> Command:
+        def run(**given: Any) -> None:
+            raise typer.Exit(function(**{k: v for k, v in given.items() if v not in (None, False)}))
+
+        parameters = [
+            p for p in inspect.signature(function).parameters.values() if p.name != "options"
+        ]
+        for option in options:
+            metavar, text = _OPTIONS[option]
+            declared = typer.Option("--" + option.replace("_", "-"), metavar=metavar, help=text)
+            annotation: Any = (
+                Annotated[str | None, declared] if metavar else Annotated[bool, declared]
+            )
+            parameters.append(
+                inspect.Parameter(
+                    option,
+                    inspect.Parameter.KEYWORD_ONLY,
+                    default=None if metavar else False,
+                    annotation=annotation,
+                )
+            )
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        app.command(name, help=function.__doc__, context_settings=settings)(run)
+        return function
+
+    return register
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"softfuzz {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _softfuzz(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Tell whether a softmax is numerically sound, with no tolerance to choose.
+
+    Exit status: 0 sound, 1 a fault, 2 could not test, 3 a fault in softfuzz.
+    """
+
+
+@_command("check", *_SEARCH, "baseline", "update_baseline")
+def _check(targets: Targets = None, **options: Any) -> int:
+    """Fail if a kernel has a fault. With no TARGET: those in [tool.softfuzz]."""
+    from .searching import check
+
+    return check(targets or [], options, DEFAULT_OUT)
+
+
+@_command("compare", *_SEARCH)
+def _compare(targets: Targets = None, **options: Any) -> int:
+    """Run kernels side by side. With no TARGET: the built-ins."""
+    from .searching import compare
+
+    return compare(targets or [], options, DEFAULT_OUT)
+
+
+# A row such as -1,2 looks like an option.
+@_command("explain", *_CALL, ignore_unknown_options=True)
+def _explain(
+    row: Annotated[str, typer.Argument(metavar="ROW", help="Logits, such as 1000,1001.")],
+    targets: Targets = None,
+    **options: Any,
+) -> int:
+    """Follow one row through each kernel, step by step."""
+    from .explain import explain
+
+    return explain(row, targets or [], options)
+
+
+@_command("replay", "target", "cflags")
+def _replay(file: RunFile, **options: Any) -> int:
+    """Run saved findings again."""
+    from .saved import replay
+
+    return replay(file, **options)
+
+
+@_command("report", "out", "junit")
+def _report(file: RunFile, **options: Any) -> int:
+    """Draw a saved run's report again, by default beside it."""
+    from .saved import report
+
+    return report(file, **options)
+
+
+@_command("list")
+def _list() -> int:
+    """List the ops, implementations and regimes."""
+    from .listing import listing
+
+    typer.echo(listing())
+    return 0
+
+
+def main() -> None:
+    # Unwind on a termination as on Ctrl-C, so that workers end and no file is left half written.
+    signal.signal(signal.SIGTERM, lambda *details: sys.exit(143))
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="softfuzz")
+    except SoftfuzzError as error:
+        from ..reports.text import printable
+
+        typer.echo(f"softfuzz: {printable(str(error), keep=chr(10))}", err=True)
+        sys.exit(2)
+    except Exception:
+        traceback.print_exc()
+        typer.echo("softfuzz: this is a fault in softfuzz itself, not in your kernel.", err=True)
+        sys.exit(3)

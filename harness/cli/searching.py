@@ -1,0 +1,94 @@
+"""`softfuzz check` and `softfuzz compare`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..core.dtypes import FORMATS
+from ..core.errors import UsageError
+from ..core.records import Known, Run
+from ..core.settings import CHECK_DTYPES, OPTIONS, parse_jobs, parse_settings
+from ..implementations.builtin import builtins_for
+from ..implementations.isolation import Kernels
+from ..reports import messages, terminal
+from ..reports.files import check_writable
+from ..reports.report import Report
+from ..running.baseline import open_baseline, update_baseline
+from ..running.config import read_config
+from ..running.job import Job
+from .console import progress_bar, show
+
+_PATHS = ("inputs", "out", "junit", "baseline")
+
+
+def check(targets: Sequence[str], options: dict[str, Any], default_out: str) -> int:
+    if targets:
+        jobs = _jobs(targets, options)
+    else:
+        # The config's paths start at its folder, and those on the command line where the user is.
+        options |= {key: os.path.abspath(options[key]) for key in _PATHS if key in options}
+        config = read_config(_settings(options))
+        os.chdir(config.folder)
+        jobs, options = config.jobs, config.run | options
+    baseline, updating = options.get("baseline"), options.get("update_baseline", False)
+    out = options.get("out", default_out)
+    run = _run(jobs, CHECK_DTYPES, options, out, open_baseline(baseline, updating))
+    replay = os.path.join(out, "run.json")
+    show(line for cell in run.cells for line in messages.cell_lines(cell, replay))
+    show(messages.closing_lines(run))
+    _write(run, out, options.get("junit"))
+    if not (baseline and updating):
+        return run.exit_status
+    if all(cell.verdict == "untested" for cell in run.cells):
+        raise UsageError("Nothing could be tested, so the baseline is as it was.")
+    show([f"Recorded {update_baseline(baseline, run.cells)} known faults in {baseline}."])
+    return 0
+
+
+def compare(targets: Sequence[str], options: dict[str, Any], default_out: str) -> int:
+    targets = targets or builtins_for(parse_settings(_settings(options)).ops)
+    out = options.get("out", default_out)
+    run = _run(_jobs(targets, options), tuple(FORMATS), options, out)
+    show(terminal.comparison_lines(run))
+    _write(run, out, options.get("junit"))
+    return 2 if all(cell.verdict == "untested" for cell in run.cells) else 0
+
+
+def _settings(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key in OPTIONS}
+
+
+def _jobs(targets: Sequence[str], options: dict[str, Any]) -> list[Job]:
+    settings = parse_settings(_settings(options))
+    return [Job(target, target, settings) for target in dict.fromkeys(targets)]
+
+
+def _run(
+    jobs: Sequence[Job],
+    dtypes: Sequence[str],
+    options: dict[str, Any],
+    out: str,
+    baseline: Sequence[Known] = (),
+) -> Run:
+    workers = parse_jobs(options.get("jobs", 1))
+    check_writable(out)
+    if junit := options.get("junit"):
+        check_writable(Path(junit).parent, [Path(junit).name])
+    with Kernels(isolate=True) as kernels, progress_bar() as progress:
+        for job in jobs:
+            kernels.prepare(job.target)
+        from ..running.runner import run_jobs  # while the kernels' processes start
+
+        return run_jobs(
+            jobs, kernels, dtypes, baseline=baseline, workers=workers, progress=progress
+        )
+
+
+def _write(run: Run, out: str, junit: str | None) -> None:
+    report = Report(run)
+    report.write(out)
+    if junit:
+        report.write_junit(junit)
+    report.add_to_github_summary()
+    show([messages.printable(f"Report: {os.path.join(out, 'report.html')}")])

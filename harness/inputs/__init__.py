@@ -1,0 +1,1 @@
+"""Where logits come from: named regimes, and users' files."""

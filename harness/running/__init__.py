@@ -1,0 +1,1 @@
+"""Whole runs: from targets and settings to records."""

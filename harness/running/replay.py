@@ -1,0 +1,69 @@
+"""Run saved findings again, from their exact bits."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from ..core.errors import UnsupportedError, UsageError
+from ..core.records import KINDS, Cell, Run
+from ..implementations.isolation import Kernels
+from ..implementations.kernel import Spec
+from ..triage.describe import finding, restored
+from ..triage.faults import Found
+from .group import bench_for
+from .job import Task
+
+# Other flags can make a compiler run a program, and the file may not be the user's own.
+_HARMLESS_FLAG = re.compile(
+    r"-(O\w*|g|std=\w+|m[\w.=-]+|f(?!plugin|use-ld)[a-z-]+(=\w+)?|[DU]\w+(=[\w.]+)?|l\w+)"
+)
+
+
+def replay(
+    run: Run,
+    kernels: Kernels,
+    announce: Callable[[str], None],
+    target: str | None = None,
+    cflags: str | None = None,
+) -> Run:
+    """The cells that had findings, with those that still fail. `target` replaces the saved one."""
+    cells, announced = [], set()
+    for cell in (cell for cell in run.cells if cell.findings):
+        if cflags is None and not all(map(_HARMLESS_FLAG.fullmatch, cell.settings.cflags.split())):
+            raise UsageError(
+                f"The file asks for the compiler flags {cell.settings.cflags!r}. If you trust "
+                "them, pass them again with --cflags."
+            )
+        settings = cell.settings if cflags is None else replace(cell.settings, cflags=cflags)
+        spec = Spec(target or cell.target or "", cell.op, cell.dtype, settings)
+        task = Task(target or cell.implementation, spec)
+        if not spec.target:
+            cells.append(task.untested("it was a callable with no importable name; pass --target"))
+            continue
+        if spec.target not in announced:
+            announced.add(spec.target)
+            announce(" ".join([str(spec.target), *settings.flags(["cflags", "device"])]))
+        try:
+            cells.append(_replay_cell(task, cell, kernels))
+        except UnsupportedError as error:
+            cells.append(task.untested(str(error)))
+    if not cells:
+        raise UsageError("The file has no findings, so there is nothing to replay.")
+    return replace(run, cells=tuple(cells))
+
+
+def _replay_cell(task: Task, cell: Cell, kernels: Kernels) -> Cell:
+    bench, failing, fixed = bench_for(task, kernels), [], []
+    for saved in cell.findings:
+        bench.lost_seconds = 0
+        trial = bench.attempt(restored(bench.space.op, saved.arguments, saved.before), "confirm")
+        kinds = sorted(trial.faults, key=lambda kind: (kind != saved.kind, KINDS.index(kind)))
+        # A kernel that still overwrites its input has that finding of its own.
+        if kinds and (kinds[0] == saved.kind or kinds[0] != "mutated-input"):
+            cause, onset = (saved.cause, saved.onset) if kinds[0] == saved.kind else (None, None)
+            found = Found(kinds[0], cause, trial, trial, saved.origin, onset)
+            failing.append(finding(bench, found, cell.settings.axis, cell.settings.device))
+        else:
+            fixed.append(f"{saved.kind}, {saved.cause or 'cause unknown'}: {saved.input_text}")
+    verdict = "fail" if failing else "pass"
+    return replace(task.untested(""), verdict=verdict, findings=tuple(failing), fixed=tuple(fixed))

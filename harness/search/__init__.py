@@ -1,0 +1,1 @@
+"""Look for inputs that break a kernel: sweep, then fuzz, then climb."""

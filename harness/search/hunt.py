@@ -1,0 +1,117 @@
+"""Run batches on kernels, count their errors, and keep the inputs on which they fail."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..core.dtypes import Array
+from ..implementations.kernel import Outcome
+from ..judging.expectation import Measure
+from ..ops.case import Case
+from ..ops.op import Arrays
+from .sweep import Batch
+from .tally import Tally
+from .trial import Bench, failures
+
+MOST_CRASHES = 3  # after this many, or one hang, a cell's search ends
+
+
+@dataclass(frozen=True)
+class Suspect:
+    kind: str
+    case: Case
+    row: int | None  # the row at fault, if one can be named
+    origin: str
+    outcome: Outcome
+    previous: Case | None
+
+
+class Hunt:
+    """The search on one cell."""
+
+    def __init__(self, bench: Bench, from_file: bool) -> None:
+        self.bench, self.from_file = bench, from_file
+        self.tally = Tally(bench.space.format, sampled=not from_file)
+        # The first of each kind and regime in each class of length.
+        self.suspects: dict[tuple[str, str, int], Suspect] = {}
+        self.failures: Counter[str] = Counter()
+        self.refused: Counter[str] = Counter()  # rows, by reason
+        self.seconds = 0.0
+
+    @property
+    def halted(self) -> bool:
+        return self.failures["crash"] >= MOST_CRASHES or self.failures["timeout"] > 0
+
+    def score(self, batch: Batch) -> Array | None:
+        """The share of budget that each row used, if the kernel answered."""
+        return next(iter(run_batch([self], batch)), None)
+
+
+class _Call:
+    """One batch on one cell, while its pieces are judged."""
+
+    def __init__(self, hunt: Hunt, batch: Batch, arguments: Arrays) -> None:
+        self.hunt, self.batch, self.previous = hunt, batch, hunt.bench.previous
+        start = time.perf_counter()
+        self.outcome = hunt.bench.call(batch.case, arguments)
+        hunt.seconds += time.perf_counter() - start
+        self.names, counts = zip(*batch.regimes, strict=True)
+        self.regime_of = np.repeat(np.arange(len(counts)), counts)
+        self.used: list[Array] = []
+        self.row = 0
+        if reason := hunt.bench.refusal(batch.case, self.outcome):
+            hunt.refused[reason] += len(self.regime_of)
+        for kind in hunt.bench.other_faults(batch.case, self.outcome):
+            hunt.failures[kind] += 1
+            self._suspect(kind, None)
+        if self.outcome.values:
+            groups = [hunt.tally.group(name, batch.case.n) for name in self.names]
+            self.groups = np.array(groups)[self.regime_of]
+
+    def add(self, measure: Measure) -> None:
+        pooled = self.hunt.bench.space.op.pooled
+        span = slice(self.row, self.row + len(measure.used))
+        self.row = span.stop
+        used = self.hunt.tally.add(measure, self.groups[span], len(self.groups) if pooled else 1)
+        self.used.append(used)
+        if used.max(initial=0) <= 1:
+            return
+        regimes = self.regime_of[span]
+        for kind, table in failures(measure).items():
+            worst = table.max(axis=1)[: len(regimes)]
+            for regime in np.unique(regimes[worst > 0]):
+                row = span.start + int(np.where(regimes == regime, worst, 0).argmax())
+                self._suspect(kind, None if pooled else row)
+
+    def _suspect(self, kind: str, row: int | None) -> None:
+        case, numbers = self.batch.case, self.batch.file_rows
+        origin = name = self.names[self.regime_of[row or 0]]
+        if numbers is not None and row is not None:
+            origin = f"row {numbers[row]} of {name}"
+        key = (kind, name + "".join(case.layouts), (case.n - 1).bit_length() // 2)
+        self.hunt.suspects.setdefault(
+            key, Suspect(kind, case, row, origin, self.outcome, self.previous)
+        )
+
+
+def run_batch(hunts: Sequence[Hunt], batch: Batch) -> list[Array]:
+    """The cells share one op, dtype and space, and so one reference."""
+    bench = hunts[0].bench
+    arguments = bench.space.op.arguments(*batch.case.parts)
+    calls = [_Call(hunt, batch, arguments) for hunt in hunts if not hunt.halted]
+    calls = [call for call in calls if call.outcome.values]
+    if not calls:
+        return []
+    start = time.perf_counter()
+    results = [call.outcome.values for call in calls]
+    for measures in bench.judge.pieces(
+        arguments, results, "settle" if hunts[0].from_file else "screen"
+    ):
+        for call, measure in zip(calls, measures, strict=True):
+            call.add(measure)
+    for call in calls:
+        call.hunt.seconds += (time.perf_counter() - start) / len(calls)
+    return [np.concatenate(call.used) for call in calls]

@@ -1,0 +1,108 @@
+"""Error statistics by regime and row length, in memory that does not grow with the effort."""
+
+import numpy as np
+
+from ..core.dtypes import Array, Format
+from ..core.records import Group, Statistics
+from ..judging.expectation import Measure
+
+# ULP errors are counted in bins of 1/16 of a binade, from 2**-12 up: the top bits of the float.
+BIN_SHIFT = 48
+FIRST_BIN = int(np.float64(2.0**-12).view(np.int64)) >> BIN_SHIFT
+BINS = 1024
+SAMPLED_COLUMNS = 256  # of a generated row, for the median and 99th percentile
+SIZES = 2.0 ** np.arange(-3, 31)  # bins of the largest logit's size; the last is open
+_ROWS, _NONFINITE = range(2)
+_ULP, _USED, _ABSOLUTE, _RELATIVE = range(4)
+
+
+class Tally:
+    def __init__(self, format: Format, sampled: bool) -> None:
+        self.format, self.sampled = format, sampled
+        self.groups: dict[tuple[str, int], int] = {}
+        self.counts = np.zeros((2, 2048), np.int64)
+        self.worst = np.zeros((4, 2048))
+        self.histograms = np.zeros((2048, BINS), np.int64)
+        self.by_size = np.full(len(SIZES), -1.0)
+        self.nan = self.inf = self.lost = 0
+
+    def group(self, regime: str, n: int) -> int:
+        index = self.groups.setdefault((regime, n), len(self.groups))
+        if index == len(self.histograms):
+            self.counts, self.worst = (
+                np.hstack([a, np.zeros_like(a)]) for a in (self.counts, self.worst)
+            )
+            self.histograms = np.vstack([self.histograms, np.zeros_like(self.histograms)])
+        return index
+
+    def add(self, measure: Measure, groups: Array, rows_each: int) -> Array:
+        """Count a table whose rows belong to these groups. Returns each row's share of budget."""
+        kept = slice(len(groups))  # rows that only fill a fixed shape are not counted
+        ulps, error, true = measure.ulps[kept], measure.error[kept], measure.true[kept]
+        used, worst_ulps = measure.used[kept].max(axis=1), ulps.max(axis=1)
+        sizes = np.searchsorted(SIZES[:-1], np.abs(measure.peak[kept, 0]))
+        np.maximum.at(self.by_size, sizes, np.where(measure.special[kept, 0], -1, worst_ulps))
+        np.add.at(self.counts[_ROWS], groups, rows_each)
+
+        weight = max(1, ulps.shape[1] // SAMPLED_COLUMNS) if self.sampled else 1
+        sample = ulps[:, ::weight]
+        bins = ((sample.view(np.int64) >> BIN_SHIFT) - FIRST_BIN).clip(0, BINS - 1)
+        bins += BINS * groups[:, None]
+        if used.max(initial=0) > 1:
+            self._count_losses(measure, groups, rows_each)
+        if not np.isfinite(worst_ulps).all():
+            bins = bins[np.isfinite(sample)]
+            ulps, error = (np.where(np.isfinite(table), table, 0) for table in (ulps, error))
+            worst_ulps = ulps.max(axis=1)
+        np.add.at(self.histograms.reshape(-1), bins.ravel("K"), weight)
+
+        size = np.abs(true)
+        size.clip(self.format.tiny, np.inf, out=size)
+        with np.errstate(all="ignore"):
+            relative = np.fmax.reduce(np.divide(error, size, out=size), axis=1, initial=0)
+        for table, values in zip(
+            self.worst, (worst_ulps, used, error.max(axis=1), relative), strict=True
+        ):
+            np.maximum.at(table, groups, values)
+        return np.asarray(used)
+
+    def _count_losses(self, measure: Measure, groups: Array, rows_each: int) -> None:
+        kept = slice(len(groups))
+        got = measure.got[kept]
+        failed = (measure.used[kept] > 1) & np.isfinite(measure.true[kept])
+        nan, inf = failed & np.isnan(got), failed & np.isinf(got)
+        self.nan += int(np.count_nonzero(nan))
+        self.inf += int(np.count_nonzero(inf))
+        self.lost += int(np.count_nonzero(failed & (got == 0)))
+        np.add.at(self.counts[_NONFINITE], groups, (nan | inf).any(axis=1) * rows_each)
+
+    def summarise(self) -> tuple[Statistics, tuple[Group, ...]]:
+        """The whole, and each group."""
+        if not self.groups:
+            return Statistics(), ()
+        count, lengths = len(self.groups), np.array([n for _, n in self.groups])
+        counts = np.vstack([self.counts[:, :count], self.counts[_ROWS, :count] * lengths])
+        worst, histograms = self.worst[:, :count], self.histograms[:count]
+        (whole,) = _statistics(
+            counts.sum(1, keepdims=True), worst.max(1, keepdims=True), histograms.sum(0)[None]
+        )
+        each = zip(self.groups, _statistics(counts, worst, histograms), strict=True)
+        return whole, tuple(Group(*key, found) for key, found in sorted(each, key=lambda e: e[0]))
+
+    def sizes(self) -> tuple[tuple[float, ...], ...]:
+        pairs = zip(SIZES.tolist(), self.by_size.tolist(), strict=True)
+        return tuple(pair for pair in pairs if pair[1] >= 0)
+
+
+def _statistics(counts: Array, worst: Array, histograms: Array) -> list[Statistics]:
+    running = histograms.cumsum(axis=1)
+    any_finite = np.where(running[:, -1] > 0, 1, np.nan)
+
+    def quantile(share: float) -> Array:
+        bins = (running >= share * running[:, -1:]).argmax(axis=1)
+        middle = (((bins + FIRST_BIN) << BIN_SHIFT) + 2 ** (BIN_SHIFT - 1)).view(np.float64)
+        return np.asarray(np.minimum(middle * (bins > 0), worst[_ULP]) * any_finite)
+
+    errors = (worst[_ULP] * any_finite, quantile(0.99), quantile(0.5), worst[_USED])
+    columns = (*counts, *errors, *(worst[[_ABSOLUTE, _RELATIVE]] * any_finite))
+    return [Statistics(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]

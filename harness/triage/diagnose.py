@@ -1,0 +1,240 @@
+"""Name the cause of a fault from behaviour alone. No cause is better than a wrong one."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ..core.dtypes import FORMATS, wide
+from ..core.layouts import CONTIGUOUS
+from ..ops.case import Case
+from ..search.trial import VALUE_KINDS, Trial
+from . import cures
+from .cures import DEEP_GAP
+from .probes import Probes
+
+REMEDIES = {
+    "no-shift": "exp is taken of the raw logits; subtract the row's maximum first.",
+    "wrong-shift": "The shift is not each row's own maximum; start a running maximum at -inf.",
+    "offset-absorption": "log(sum) is added to a large maximum and subtracted again; compute "
+    "(x - max) - log(sum). -ffast-math and numba's fastmath can undo that order.",
+    "log-of-softmax": "A probability underflows before its log or reciprocal is taken; work "
+    "from the shifted logits.",
+    "epsilon-or-clip": "An epsilon, a clip or a cut-off changes the result; after the shift by "
+    "the maximum, none is needed.",
+    "narrow-accumulator": "A sum is held in 16 bits; keep it in float32.",
+    "low-precision": "A step is less precise than the dtype: look for a narrower type, a short "
+    "constant, or an exp that is coarse in part of its range.",
+    "masking": "An infinity or a masked value reaches the arithmetic; guard inf - inf and "
+    "0 * inf, and mask with a true -inf before the maximum.",
+    "size-boundary": "It depends on the size; check the last block, its padding (-inf, not 0), "
+    "the rescale between blocks and the width of indices.",
+    "nan-swallowed": "A NaN logit gives numbers; use a maximum and comparisons that pass NaN on.",
+    "mutated-input": "An argument is overwritten; work on a copy, or declare --in-place.",
+    "layout": "Strides are ignored; honour them, or make the arguments contiguous.",
+    "stale-state": "The result depends on an earlier call; reset buffers on every call.",
+}
+UNKNOWN = "unknown"  # a rule's way to say that no later rule applies
+SHORT = 8  # up to this length, a row's length is not what breaks it
+# The logs of the largest float16, float32, float64 and x87 values, and of the smallest.
+OVERFLOWS = (11.09, 88.72, 709.78, 11356.5)
+UNDERFLOWS = (17.33, 103.97, 745.13)
+
+
+def diagnose(probes: Probes) -> str | None:
+    """The first rule that applies decides."""
+    rules = _VALUE_RULES if probes.kind in VALUE_KINDS else (_context, _failure)
+    cause = next(filter(None, (rule(probes) for rule in rules)), None)
+    return None if cause == UNKNOWN else cause
+
+
+def _nonfinite(trial: Trial) -> bool:
+    return "nonfinite" in trial.faults
+
+
+def _context(probes: Probes) -> str | None:
+    if probes.kind == "mutated-input":
+        return "mutated-input"
+    if probes.case.before:
+        return "stale-state"
+    return "layout" if set(probes.case.layouts) - {CONTIGUOUS} else None
+
+
+def _failure(probes: Probes) -> str | None:
+    """An exception, crash, hang or malformed result."""
+    if not probes.cured_by(cures.ordinary):
+        sized = any(probes.passes_at("n", n) for n in (probes.case.n - 1, 4, 8, 16, 64, 1024))
+        return "size-boundary" if sized or probes.safe_height else None
+    return "masking" if np.isneginf(probes.logits).any() else None
+
+
+def _special_rows(probes: Probes) -> str | None:
+    if np.isnan(wide(probes.case.x)).any():
+        if probes.kind == "special-value":
+            return "nan-swallowed"
+        # It harms a healthy row, as a maximum taken over the whole batch does.
+        return "wrong-shift" if probes.rows([[0, 0], [DEEP_GAP, 0]]).wrong else UNKNOWN
+    return None
+
+
+def _masks(probes: Probes) -> str | None:
+    x = wide(probes.case.x)
+    if np.isposinf(x).any():
+        return "masking"
+    if not (np.isneginf(x) | probes.op.hidden(probes.case)).any():
+        return None
+    # If a very low finite logit breaks it too, the gap is the trigger and not the mask.
+    deep = functools.partial(cures.unmasked, depth=DEEP_GAP)
+    return "masking" if probes.cured_by(cures.unmasked) and probes.cured_by(deep) else None
+
+
+def _length(probes: Probes) -> str | None:
+    if probes.safe_length:
+        return "size-boundary"
+    if probes.case.n <= SHORT:
+        return None
+    if _sums_in_16_bits(probes) or _overflows_in_16_bits(probes):
+        return "narrow-accumulator"
+    if probes.trial.wrong > probes.gross and probes.passes_at("n", probes.case.n - 1):
+        return "size-boundary"
+    return None
+
+
+def _sums_in_16_bits(probes: Probes) -> bool:
+    """Flat rows are right while their sum is exact in 16 bits, and wrong once it is not."""
+    n, flat = probes.case.n, probes.flat
+    if all(flat(short).sound for short in (3, 7)):
+        lengths = (257, 2049, 4099, 65537) if n <= SHORT else (n, 2 * n + 1, 4099)
+        return any(flat(length).wrong for length in lengths)
+    return flat(4).sound and flat(8192).wrong > probes.gross / 100 > flat(3).wrong * 10
+
+
+def _overflows_in_16_bits(probes: Probes) -> bool:
+    """Cotangents that are each in range, but whose sum is not."""
+    sides = [wide(part) for part in probes.case.parts[1:] if part.shape == probes.case.x.shape]
+    large = any(np.abs(side).sum(axis=1).max() > FORMATS["float16"].largest for side in sides)
+    return large and probes.kind == "nonfinite" and probes.cured_by(cures.calmed)
+
+
+def _batch(probes: Probes) -> str | None:
+    case, op = probes.case, probes.op
+    if op.pooled and case.rows > 1:
+        if len(op.signature.returns) > 1 or not probes.passes_at("rows", 1):
+            return None
+        lopsided = np.zeros((case.rows, 2))
+        lopsided[-1, 1] = -30000
+        dropped = probes.rows(lopsided).faults.get("inaccurate")
+        if dropped and dropped.used > probes.gross:
+            return "size-boundary" if case.rows > 2 else UNKNOWN
+        return "narrow-accumulator" if case.rows > SHORT or probes.kind == "nonfinite" else None
+    if case.rows > 1 and probes.cured_by(cures.recentred):
+        alike = op.take(case, "rows", np.full(case.rows, probes.failing_row))
+        if probes.run(alike).sound:
+            return "wrong-shift"
+    return "size-boundary" if not op.pooled and probes.safe_height else None
+
+
+def _offset(probes: Probes) -> str | None:
+    row, format = probes.row, probes.space.format
+    peak = float(probes.logits.max())
+    if abs(peak) < 8 or not probes.cured_by(cures.recentred):
+        return None
+    high = min(30000, probes.space.max_abs or math.inf)
+    if _nonfinite(row(high, high)) and row(-high, -high).wrong:
+        raw = any(_nonfinite(row(1.03 * c)) and not _nonfinite(row(0.9 * c)) for c in OVERFLOWS)
+        return "no-shift" if raw or probes.space.n.only or high < 30000 else "wrong-shift"
+    # A power of two, which no narrower type would round.
+    size = 2.0 ** min(math.frexp(max(abs(peak), 64 / format.unit))[1], 1023)
+    far = math.copysign(max(size, abs(peak)), peak)
+    ties = row(far, far)
+    if not ties.wrong:
+        apart = row(far / 2, far) if abs(far) < format.largest else row(peak / 2, peak)
+        return None if _nonfinite(apart) else "epsilon-or-clip" if apart.wrong else UNKNOWN
+    both_signs = row(-far, -far).wrong
+    vanished = ties.measure and not ties.measure.got.any() and not probes.op.logarithmic
+    if _nonfinite(ties) or vanished:
+        return (_narrower_type(probes) or UNKNOWN) if both_signs else "wrong-shift"
+    # A lone logit has log(sum) = 0, so there is nothing to absorb.
+    lone = probes.space.n.only or row(far).sound
+    return "offset-absorption" if both_signs and lone else "epsilon-or-clip"
+
+
+def _narrower_type(probes: Probes) -> str | None:
+    """Whether the kernel overflows just where a narrower dtype does."""
+    for limit in (FORMATS["float16"].largest, FORMATS["float32"].largest):
+        below, above = (_nonfinite(probes.row(limit * factor)) for factor in (0.99, 1.01))
+        if above and not below and limit < probes.space.format.largest / 2:
+            return "low-precision"
+    return None
+
+
+def _lost_to_a_gap(probes: Probes) -> str | None:
+    """A wide gap gives NaN or an infinity."""
+    row = probes.row
+    if probes.kind == "nonfinite" and _overflows_in_16_bits(probes):
+        return "narrow-accumulator"
+    if not probes.cured_by(
+        lambda space, case: cures.narrowed(
+            space, cures.recentred(space, cures.unmasked(space, case))
+        )
+    ):
+        return None
+    falling, rising = (
+        [_nonfinite(row(*[0, -gap][::order])) for gap in (DEEP_GAP, 3001, 30000)]
+        for order in (1, -1)
+    )
+    if not any(falling + rising):
+        return "low-precision" if probes.kind == "nonfinite" and _narrower_type(probes) else None
+    if not all(falling) and not all(rising):
+        return "low-precision"  # an exp that is wrong in parts of its range only
+    if falling != rising or not probes.op.logarithmic:
+        return "wrong-shift"
+    # A wrong shift spoils the winner's result too, and starts at no point of underflow.
+    x = probes.space.logits(np.array([[0, -DEEP_GAP]]))
+    winner = probes.run(Case((x, *probes.op.plain(probes.space.format, -x).parts[1:]))).measure
+    underflow = any(
+        _nonfinite(row(0, -1.2 * gap)) and not _nonfinite(row(0, -0.55 * gap)) for gap in UNDERFLOWS
+    )
+    spared = winner is not None and np.isfinite(winner.got[0, 0])
+    return "log-of-softmax" if spared or underflow else "wrong-shift"
+
+
+def _inaccuracy(probes: Probes) -> str | None:
+    row = probes.row
+    everyday = max(row(0, -0.7).wrong, row(0, 0).wrong, row(0.3, -0.1, -1, -2.3, -3.6).wrong)
+    if probes.kind == "nonfinite" or everyday > 3 * probes.gross:
+        return None
+    deep, deeper = row(0, -DEEP_GAP), row(0, -2 * DEEP_GAP)
+    if deep.wrong and deep.measure and deeper.measure:
+        if np.array_equal(deep.measure.got, deeper.measure.got):
+            return "epsilon-or-clip"  # a floor under the result
+    if _fades_with_length(probes):
+        return "epsilon-or-clip"
+    if not everyday and probes.cured_by(cures.narrowed):
+        seen = probes.logits[np.isfinite(probes.logits)]
+        gap = float(seen.max()) - float(seen.min())
+        worst = max(probes.trial.wrong, *(row(0, -gap * times).wrong for times in (1.5, 2, 4)))
+        return "epsilon-or-clip" if worst > probes.gross else "low-precision"
+    if probes.case.n <= SHORT and _sums_in_16_bits(probes):
+        return "narrow-accumulator"
+    return "low-precision" if probes.trial.wrong < 3 * probes.gross else None
+
+
+def _fades_with_length(probes: Probes) -> bool:
+    """An epsilon beside the sum weighs most on one logit, and less as the sum grows."""
+    measures = [probes.flat(n).measure for n in (1, 2, 4)]
+    one, two, four = (0 if measure is None else measure.error.max() for measure in measures)
+    return bool(probes.flat(1).wrong and one > 1.6 * two > 1.6**2 * four)
+
+
+_VALUE_RULES: tuple[Callable[[Probes], str | None], ...] = (
+    _context,
+    _special_rows,
+    _masks,
+    _length,
+    _batch,
+    _offset,
+    _lost_to_a_gap,
+    _inaccuracy,
+)

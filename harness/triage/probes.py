@@ -1,0 +1,85 @@
+"""Questions about a shrunk case, answered by running the kernel on its neighbours."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..core.dtypes import Array, Format
+from ..ops.case import Case
+from ..search.trial import Bench, Trial, visible
+from . import cures
+
+POWERS = tuple(2**power for power in range(1, 13))
+NEGLIGIBLE = -30.0  # a logit that adds nothing to the sum, yet is no mask
+
+
+def gross(format: Format) -> float:
+    """The share of budget at which an error is over about 10%: a mistake, and not a rounding."""
+    return 0.01 / format.unit
+
+
+class Probes:
+    def __init__(self, bench: Bench, trial: Trial, kind: str) -> None:
+        self.bench, self.space, self.op = bench, bench.space, bench.space.op
+        self.trial, self.case, self.kind = trial, trial.case, kind
+        self.gross = gross(self.space.format)
+        by_rows = trial.measure is not None and len(trial.measure.used) == self.case.rows
+        self.failing_row = trial.faults[kind].row * by_rows
+        self.logits = visible(self.space, self.case)[self.failing_row]
+
+    def run(self, case: Case) -> Trial:
+        return self.bench.attempt(self.space.fit(case))
+
+    def row(self, *values: float) -> Trial:
+        return self.rows([values])
+
+    def rows(self, rows: ArrayLike) -> Trial:
+        return self.bench.attempt(self.space.plain(rows))
+
+    def flat(self, n: int) -> Trial:
+        return self.rows(np.zeros((self.case.rows if self.case.rows == 2 else 1, n)))
+
+    def cured_by(self, cure: cures.Cure) -> bool:
+        return self.run(cure(self.space, self.case)).sound
+
+    def passes_at(self, axis: str, length: int) -> bool:
+        allowed = self.space.extent(axis).allows(length)
+        return allowed and self.run(self.op.resize(self.case, axis, length)).sound
+
+    def sparse(self, n: int) -> Iterator[Array]:
+        """Rows whose mass sits in two columns, so that they test positions and not a long sum."""
+        for first, last in ((0, 2), (2, 0), (0, 1000)):
+            row = np.full(n, NEGLIGIBLE)
+            row[0], row[-1] = first, last
+            yield row
+            if last == 2:
+                yield row - 20  # where padding with zeros shows
+        for column in (self.logits.argmax(), self.trial.faults[self.kind].column):
+            row = np.full(n, NEGLIGIBLE)
+            row[0], row[min(column, n - 1)] = 0, 2
+            yield row
+
+    def _failing_sparse(self, n: int) -> set[int]:
+        trials = enumerate(map(self.rows, self.sparse(n)))
+        return {at for at, trial in trials if trial.measure is None or trial.wrong > self.gross}
+
+    @cached_property
+    def safe_length(self) -> int | None:
+        """A length at which the case passes, if its own length breaks rows that are fine there."""
+        failing: set[int] | None = None
+        for n in (self.case.n - 1, *POWERS):
+            if 1 < n != self.case.n and self.passes_at("n", n):
+                failing = self._failing_sparse(self.case.n) if failing is None else failing
+                if not failing or failing - self._failing_sparse(n):
+                    return n if failing else None
+        return None
+
+    @cached_property
+    def safe_height(self) -> int | None:
+        """A number of rows, above 1, at which the case passes."""
+        heights = (self.case.rows - 1, *(rows for rows in POWERS[:8] if rows * self.case.n < 2**16))
+        return next(
+            (m for m in heights if 1 < m != self.case.rows and self.passes_at("rows", m)), None
+        )

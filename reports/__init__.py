@@ -1,0 +1,1 @@
+"""Records as pandas tables, files, terminal text and plots."""

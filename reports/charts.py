@@ -1,0 +1,172 @@
+"""The geometry of the report's plots. `templates/chart.svg.j2` draws them."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from ..core.records import Cell, Group
+
+# Okabe and Ito's palette, which stays distinct under colour blindness.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+WIDTH, HEIGHT, TOP, RIGHT, BOTTOM = 420, 290, 22, 16, 44
+REGIME_HEIGHT = 14
+K = TypeVar("K")
+Point = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Logarithmic. What lies beyond an end is drawn at that end."""
+
+    low: int  # powers of ten
+    high: int
+    start: float
+    end: float
+
+    def __call__(self, value: float) -> float:
+        power = math.log10(min(max(value, 10.0**self.low), 10.0**self.high))
+        share = (power - self.low) / (self.high - self.low)
+        return round(self.start + share * (self.end - self.start), 1)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        step = 1 + (self.high - self.low) // 8
+        powers = (power for power in range(self.low, self.high + 1) if power % step == 0)
+        return [(self(10.0**p), f"{10.0**p:g}" if -3 < p < 4 else f"1e{p}") for p in powers]
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    colour: str
+    line: list[Point] = field(default_factory=list)
+    dots: list[Point] = field(default_factory=list)
+    crosses: list[Point] = field(default_factory=list)  # NaN or an infinity
+    marks: list[tuple[float, str]] = field(default_factory=list)  # labelled vertical lines
+
+
+@dataclass(frozen=True)
+class Chart:
+    x_label: str
+    y_label: str
+    left: float
+    height: float
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    series: list[Series]
+    limit: float | None = None  # where the budget ends
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def by_size(cells: Sequence[Cell]) -> Chart:
+    def marks(cell: Cell) -> list[float | None]:
+        return [cell.overflow.overflow_onset, cell.overflow.underflow_onset]
+
+    curves = [
+        [(size, error) for size, error, *_ in (p for p in cell.by_size if len(p) > 1)]
+        for cell in cells
+    ]
+    return _lines(cells, curves, marks, "size of the row's largest logit", "worst error, ULP")
+
+
+def by_length(cells: Sequence[Cell]) -> Chart:
+    """The median over regimes, so that a fault of range does not hide one of length."""
+
+    def error(group: Group) -> float:
+        return math.inf if group.statistics.nonfinite_rows else group.statistics.max_ulp
+
+    curves = [
+        _collect(cell, lambda group: group.n, error, statistics.median_high) for cell in cells
+    ]
+    lines = [sorted(curve.items()) for curve in curves]
+    return _lines(
+        cells,
+        lines,
+        lambda cell: [cell.overflow.length_onset],
+        "row length",
+        "worst error in a typical regime, ULP",
+    )
+
+
+def by_regime(cells: Sequence[Cell]) -> Chart:
+    shares = [
+        _collect(cell, lambda group: group.regime, lambda group: group.statistics.budget_used, max)
+        for cell in cells
+    ]
+    regimes = sorted({regime for share in shares for regime in share})
+    rows = {regime: TOP + REGIME_HEIGHT * (at + 0.5) for at, regime in enumerate(regimes)}
+    x = Scale(
+        -2, _ceiling((v for share in shares for v in share.values()), 1, 4), 120, WIDTH - RIGHT
+    )
+    series = []
+    for at, (cell, share) in enumerate(zip(cells, shares, strict=True)):
+        # Each implementation sits a little lower, so that equal values stay visible.
+        drop = 8 * (at + 0.5) / len(cells) - 4
+        points = [
+            ((x(used), round(rows[regime] + drop, 1)), used == math.inf)
+            for regime, used in share.items()
+        ]
+        dots, crosses = (
+            [point for point, lost in points if lost == wanted] for wanted in (False, True)
+        )
+        series.append(Series(cell.implementation, colour(at), dots=dots, crosses=crosses))
+    labels = [(y, regime if len(regime) < 20 else f"{regime[:18]}…") for regime, y in rows.items()]
+    height = TOP + REGIME_HEIGHT * len(regimes) + BOTTOM
+    return Chart(
+        "share of the budget used; past 1 is a fault",
+        "",
+        120,
+        height,
+        x.ticks,
+        labels,
+        series,
+        x(1),
+    )
+
+
+def _collect(
+    cell: Cell,
+    key: Callable[[Group], K],
+    value: Callable[[Group], float],
+    combine: Callable[[list[float]], float],
+) -> dict[K, float]:
+    values: dict[K, list[float]] = {}
+    for group in cell.groups:
+        if not math.isnan(value(group)):
+            values.setdefault(key(group), []).append(value(group))
+    return {each: combine(found) for each, found in values.items()}
+
+
+def _ceiling(values: Iterable[float], least: int, most: int) -> int:
+    largest = max((value for value in values if 0 < value < math.inf), default=1)
+    return min(max(math.ceil(math.log10(largest)), least), most)
+
+
+def _lines(
+    cells: Sequence[Cell],
+    curves: Sequence[Sequence[Point]],
+    marks: Callable[[Cell], Sequence[float | None]],
+    x_label: str,
+    y_label: str,
+) -> Chart:
+    points = [point for curve in curves for point in curve]
+    x = Scale(0, _ceiling((0.9 * size for size, _ in points), 1, 9), 58, WIDTH - RIGHT)
+    y = Scale(-1, _ceiling((error for _, error in points), 2, 8), HEIGHT - BOTTOM, TOP)
+    series = []
+    for at, (cell, curve) in enumerate(zip(cells, curves, strict=True)):
+        line = [(x(size), y(error)) for size, error in curve if error < math.inf]
+        crosses = [(x(size), TOP - 9.0) for size, error in curve if error == math.inf]
+        onsets = [
+            (x(abs(onset)), f"{onset:.6g}" if isinstance(onset, int) else f"{onset:.5g}")
+            for onset in marks(cell)
+            if onset
+        ]
+        series.append(
+            Series(cell.implementation, colour(at), line, line[: len(line) == 1], crosses, onsets)
+        )
+    return Chart(x_label, y_label, 58, HEIGHT, x.ticks, y.ticks, series)

@@ -1,0 +1,79 @@
+"""A run's tables, and its files."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..core.errors import UsageError
+from ..core.records import Run
+from . import pages, storage, terminal
+from .files import check_writable, write_files
+from .junit import junit_text
+from .tables import TABLES
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+File = str | os.PathLike[str]
+
+
+class Report:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    @classmethod
+    def read(cls, path: File) -> Report:
+        """From a run.json."""
+        return cls(storage.read_run(path))
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """A row for each implementation, op and dtype."""
+        return TABLES["summary"].frame(self.run)
+
+    @cached_property
+    def errors(self) -> pd.DataFrame:
+        """A row for each of those, regime and row length."""
+        return TABLES["errors"].frame(self.run)
+
+    @cached_property
+    def overflow(self) -> pd.DataFrame:
+        """Where each implementation starts to lose finite answers."""
+        return TABLES["overflow"].frame(self.run)
+
+    @cached_property
+    def findings(self) -> pd.DataFrame:
+        """A row for each distinct fault."""
+        return TABLES["findings"].frame(self.run)
+
+    def write(self, folder: File, *, keep: File | None = None) -> None:
+        """The tables as CSV, report.md, report.html and run.json; but not over the file `keep`."""
+        check_writable(folder)
+        contents = {f"{name}.csv": table.csv(self.run) for name, table in TABLES.items()} | {
+            "report.md": pages.render("report.md", self.run),
+            "report.html": pages.render("report.html", self.run),
+            "run.json": storage.run_text(self.run),
+        }
+        paths = {Path(folder, name): text for name, text in contents.items()}
+        kept = keep and Path(keep).resolve()
+        write_files({path: text for path, text in paths.items() if path.resolve() != kept})
+
+    def write_junit(self, path: File) -> None:
+        write_files({Path(path): junit_text(self.run)})
+
+    def add_to_github_summary(self) -> None:
+        if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+            try:
+                with open(path, "a", encoding="utf-8") as summary:
+                    summary.write(pages.render("report.md", self.run, brief=True))
+            except OSError as error:
+                raise UsageError(f"Cannot write GITHUB_STEP_SUMMARY: {error}.") from None
+
+    def __repr__(self) -> str:
+        return "\n".join(terminal.comparison_lines(self.run))
+
+    def _repr_html_(self) -> str:
+        return pages.render("body.html", self.run)

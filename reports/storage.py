@@ -1,0 +1,148 @@
+"""run.json and baselines. Reading one checks every field, and runs nothing from it."""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+import types
+import typing
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from ..core.dtypes import FORMATS, is_float
+from ..core.errors import UsageError, choose
+from ..core.records import KINDS, Finding, Known, Run
+from ..core.settings import parse_settings
+from ..core.signatures import SIGNATURES
+
+FORMAT_VERSION = 1  # of both files
+File = str | os.PathLike[str]
+
+
+def run_text(run: Run) -> str:
+    head = _head("run") | {"seed": run.cells[0].settings.seed}
+    return json.dumps(head | _encode(run), separators=(",", ":")) + "\n"
+
+
+def baseline_text(entries: Sequence[Known]) -> str:
+    """One entry to a line, with a blank line between, so that merges seldom conflict."""
+    lines = ",\n\n".join(json.dumps(_encode(entry), ensure_ascii=False) for entry in entries)
+    return f'{json.dumps(_head("baseline"))[:-1]}, "faults": [\n\n{lines}\n\n]}}\n'
+
+
+def read_run(path: File) -> Run:
+    return parse_run(_read(path), path)
+
+
+def parse_run(text: str | bytes, source: object) -> Run:
+    def build(document: dict[str, Any]) -> Run:
+        run: Run = _decode(Run, document)
+        if not run.cells:
+            raise ValueError("it has no results")
+        for cell in run.cells:
+            _check_names(cell.op, cell.dtype)
+            parse_settings(
+                {key: value for key, value in vars(cell.settings).items() if value != ()}
+            )
+            for finding in cell.findings:
+                _check_fault(finding, cell.op, cell.dtype)
+        return run
+
+    return _parse(text, source, "run", build)  # type: ignore[no-any-return]
+
+
+def read_baseline(path: File) -> tuple[Known, ...]:
+    def build(document: dict[str, Any]) -> tuple[Known, ...]:
+        entries: tuple[Known, ...] = _decode(tuple[Known, ...], document["faults"])
+        for entry in entries:
+            _check_fault(entry, entry.op, entry.dtype)
+        return entries
+
+    return _parse(_read(path), path, "baseline", build)  # type: ignore[no-any-return]
+
+
+def _head(what: str) -> dict[str, Any]:
+    return {"format": f"softfuzz {what}", "format_version": FORMAT_VERSION}
+
+
+def _read(path: File) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _parse(text: str | bytes, source: object, what: str, build: Callable[[Any], Any]) -> Any:
+    try:
+        document = json.loads(text)
+        if not isinstance(document, dict) or document.get("format") != _head(what)["format"]:
+            problem = f"is not a softfuzz {what} file"
+        elif (version := _decode(int, document["format_version"])) > FORMAT_VERSION:
+            problem = f"has format version {version}, from a newer softfuzz; upgrade to read it"
+        else:
+            return build(document)
+    except json.JSONDecodeError as error:
+        conflict = error.doc[error.pos :].startswith("<<<<<<<")
+        problem = (
+            f"is damaged: {'a merge conflict' if conflict else 'bad JSON'} on line {error.lineno}"
+        )
+    except KeyError as error:
+        problem = f"is damaged: the field {error} is missing"
+    except (ValueError, OverflowError, RecursionError) as error:
+        problem = f"is damaged: {str(error).rstrip('.')}"
+    raise UsageError(f"{source} {problem}.")
+
+
+def _check_names(op: str, dtype: str) -> None:
+    choose("op", op, SIGNATURES)
+    choose("dtype", dtype, FORMATS)
+
+
+def _check_fault(fault: Finding | Known, op: str, dtype: str) -> None:
+    _check_names(op, dtype)
+    choose("kind", fault.kind, KINDS)
+    signature = SIGNATURES[op]
+    for call in (fault.arguments, *[fault.before] * bool(fault.before)):
+        arrays = [argument.values() for argument in call]
+        (n,) = signature.sizes([array.shape for array in arrays])["n"]
+        for name, array, argument in zip(signature.arguments, arrays, call, strict=True):
+            rank = len(signature.takes[name]) + (op == "attention")
+            wanted = {"labels": "int64", "keep": "bool"}.get(name, dtype)
+            fits = is_float(array) or 0 <= array.min() <= array.max() < max(n, 2 * (name == "keep"))
+            if (argument.dtype, array.ndim) != (wanted, rank) or not fits:
+                raise ValueError(f"{name} does not fit {op} in {dtype}")
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)  # JSON has no NaN or infinity
+    if isinstance(value, tuple):
+        return [_encode(item) for item in value]
+    if hasattr(value, "__dataclass_fields__"):
+        return {name: _encode(item) for name, item in vars(value).items()}
+    return value
+
+
+_hints = functools.cache(typing.get_type_hints)
+
+
+def _decode(kind: Any, value: Any) -> Any:
+    """Build a value of this type from JSON, or raise ValueError."""
+    if kind is float and (type(value) in (int, float) or value in ("nan", "inf", "-inf")):
+        return float(value)
+    if type(value) is kind:
+        return value
+    origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:
+        return None if value is None else _decode(inner[0], value)
+    if origin is Literal and value in inner:
+        return value
+    if origin is tuple and isinstance(value, list):
+        return tuple(_decode(inner[0], item) for item in value)
+    if origin is dict and isinstance(value, dict):
+        return {key: _decode(inner[1], item) for key, item in value.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        return kind(**{name: _decode(hint, value[name]) for name, hint in _hints(kind).items()})
+    raise ValueError(f"{repr(value)[:60]} stands where a {getattr(kind, '__name__', kind)} should")

@@ -1,0 +1,91 @@
+"""The four tidy tables, as rows and as pandas DataFrames."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+from ..core.records import Cell, Overflow, Run, Statistics
+from .text import printable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_STATISTICS = tuple(field.name for field in fields(Statistics))
+_FINDING = ("got", "expected", "allowed", "budget_used", "worst_budget_used", "onset")
+_NULLABLE = dict.fromkeys(("length_onset", "onset"), "Int64") | dict.fromkeys(
+    ("overflow_onset", "underflow_onset", *_FINDING[:-1]), "float64"
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    own_columns: tuple[str, ...]
+    cell_rows: Callable[[Cell], Iterable[Iterable[Any]]]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return ("implementation", "op", "dtype", *self.own_columns)
+
+    def rows(self, run: Run) -> list[tuple[Any, ...]]:
+        return [
+            (cell.implementation, cell.op, cell.dtype, *row)
+            for cell in run.cells
+            for row in self.cell_rows(cell)
+        ]
+
+    def frame(self, run: Run) -> pd.DataFrame:
+        import pandas as pd  # only here, as it would add a quarter of a second to every check
+
+        frame = pd.DataFrame(self.rows(run), columns=list(self.columns))
+        return frame.astype(
+            {name: kind for name, kind in _NULLABLE.items() if name in self.columns}
+        )
+
+    def csv(self, run: Run) -> str:
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(
+            [self.columns, *(map(_csv_cell, row) for row in self.rows(run))]
+        )
+        return text.getvalue()
+
+
+def _csv_cell(value: Any) -> Any:
+    if isinstance(value, str):  # a spreadsheet would run it as a formula
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    return "NaN" if isinstance(value, float) and math.isnan(value) else value
+
+
+def _summary(cell: Cell) -> list[tuple[Any, ...]]:
+    settings = cell.settings
+    notes = (cell.untested_rows, settings.grade, " ".join(settings.limits), cell.reason)
+    return [(cell.verdict, *vars(cell.statistics).values(), cell.seconds, *notes)]
+
+
+TABLES = {
+    "summary": Table(
+        ("verdict", *_STATISTICS, "seconds", "untested_rows", "grade", "limits", "reason"), _summary
+    ),
+    "errors": Table(
+        ("regime", "n", *_STATISTICS),
+        lambda cell: ((g.regime, g.n, *vars(g.statistics).values()) for g in cell.groups),
+    ),
+    "overflow": Table(
+        tuple(field.name for field in fields(Overflow)), lambda cell: [vars(cell.overflow).values()]
+    ),
+    "findings": Table(
+        ("kind", "cause", "status", "input", "position", *_FINDING, "symptom", "remedy", "origin"),
+        lambda cell: (
+            (
+                *(f.kind, f.cause, f.status, f.input_text, f.position),
+                *(getattr(f, name) for name in _FINDING),
+                *(f.symptom, f.remedy, f.origin),
+            )
+            for f in cell.findings
+        ),
+    ),
+}

@@ -1,0 +1,66 @@
+"""A comparison, in 80 columns."""
+
+from collections.abc import Sequence
+
+from ..core.records import Cell, Run
+from . import messages
+from .text import WIDTH, number, printable, wrapped
+
+
+def comparison_lines(run: Run) -> list[str]:
+    lines: list[str] = []
+    for op in dict.fromkeys(cell.op for cell in run.cells):
+        cells = [cell for cell in run.cells if cell.op == op]
+        heads = (op, "dtype", "verdict", "max ULP", "median", "budget", "non-finite rows")
+        lines += _table(heads, [_summary(cell) for cell in cells], left=3)
+        if onsets := [row for row in map(_onsets, cells) if set(row[2:]) != {"-"}]:
+            lines += _table(("onsets", "dtype", "overflow", "underflow", "length"), onsets, left=2)
+    # One reproducer for each fault; the report has it in every dtype.
+    shown = set()
+    for cell in run.cells:
+        for finding in cell.findings:
+            if (key := (cell.implementation, cell.op, finding.cause or finding.kind)) not in shown:
+                shown.add(key)
+                lines += messages.finding_lines(cell, finding)
+        if cell.verdict == "untested":
+            lines += wrapped(messages.verdict_line(cell), hanging="      ")
+        elif cell.untested_rows:
+            lines += wrapped(f"{messages.title(cell)}: {cell.untested_rows:,} rows untested")
+    return [
+        *lines,
+        *messages.closing_lines(run)[not lines[-1] :],
+        "Maxima are sampled, so they are lower bounds.",
+    ]
+
+
+def _summary(cell: Cell) -> tuple[str, ...]:
+    found = cell.statistics
+    figures = map(number, (found.max_ulp, found.median_ulp, found.budget_used))
+    rows = f"{found.nonfinite_rows} of {found.rows}" if found.rows else "-"
+    return (cell.implementation, cell.dtype, cell.verdict, *figures, rows)
+
+
+def _onsets(cell: Cell) -> tuple[str, ...]:
+    found = cell.overflow
+    values = (found.overflow_onset, found.underflow_onset)
+    figures = (f"{value:.2f}" if value and abs(value) < 1e5 else number(value) for value in values)
+    return (cell.implementation, cell.dtype, *figures, number(found.length_onset))
+
+
+def _table(heads: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> list[str]:
+    """The first `left` columns align left. A name too long for its column gets its own line."""
+    table = [[printable(cell) for cell in row] for row in (heads, *rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    widths[0] = min(widths[0], WIDTH - sum(widths[1:]) - 2 * len(widths[1:]))
+    lines, previous = [], None
+    for name, *cells in table:
+        label = "" if name == previous else name
+        if len(label) > widths[0]:
+            lines, label = [*lines, label], ""
+        previous = name
+        padded = (
+            cell.ljust(width) if at < left else cell.rjust(width)
+            for at, (cell, width) in enumerate(zip((label, *cells), widths, strict=True))
+        )
+        lines.append("  ".join(padded).rstrip())
+    return [*lines, ""]
