@@ -113,7 +113,8 @@ class Expectation:
         ulps: Array = error / self.spacing
         if self.format.name == "float64" and self.spacing.min() < 2.0**-1000:
             fine = np.abs(self.claim.value.fine_miss(got, _SUBNORMAL_LIFT))
-            np.divide(fine, self.spacing * _SUBNORMAL_LIFT, out=ulps, where=error < 2.0**-1000)
+            tiny = np.maximum(error, self.spacing) < 2.0**-1000
+            np.divide(fine, self.spacing * _SUBNORMAL_LIFT, out=ulps, where=tiny)
         return ulps
 
     def _settle_nonfinite(self, got: Array, error: Array, ulps: Array, used: Array) -> None:

@@ -55,7 +55,10 @@ class Pair(Number):
 
     def where(self, mask: Array, other: "Pair | Array | float") -> "Pair":
         other = self.like(other)
-        return Pair(np.where(mask, other.high, self.high), np.where(mask, other.low, self.low))
+        high = np.where(mask, other.high, self.high)
+        if self.low is _ZERO and other.low is _ZERO:
+            return Pair(high)
+        return Pair(high, np.where(mask, other.low, self.low + np.zeros_like(high)))
 
     def put(self, index: Index, other: "Pair | float") -> "Pair":
         other = self.like(other)

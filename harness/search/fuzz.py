@@ -26,7 +26,7 @@ def fuzz(space: Space, rng: np.random.Generator) -> Iterator[Batch]:
         for start in range(0, len(x), rows):
             block = x[np.arange(start, start + rows) % len(x)]
             yield Batch.of("short-rows", complete(space, rng, block))
-    modest = [(rows, n) for rows, n in shapes if rows * n <= 2**18] or shapes[:1]
+    modest = [(rows, n) for rows, n in shapes if rows * n <= 2**17] or shapes[:1]
     for recipe in _examples(
         strategies.recipes(dtype, masks=space.masks, shapes=modest), RECIPES, rng
     ):

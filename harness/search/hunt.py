@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.dtypes import Array
+from ..core.records import KINDS
 from ..implementations.kernel import Outcome
 from ..judging.expectation import Measure
 from ..ops.case import Case
@@ -17,16 +18,25 @@ from .tally import Tally
 from .trial import Bench, failures
 
 MOST_CRASHES = 3  # after this many, or one hang, a cell's search ends
+SHORT = 8  # up to this length, a row's length is not what breaks it
+PLAIN = 4.0  # an error of this many budgets does not look like noise
 
 
 @dataclass(frozen=True)
 class Suspect:
     kind: str
+    used: float  # the share of budget
     case: Case
     row: int | None  # the row at fault, if one can be named
     origin: str
     outcome: Outcome
     previous: Case | None
+
+    @property
+    def rank(self) -> tuple[float, ...]:
+        """The lower, the sooner it makes a good reproducer: grave, plain, short, and then worst."""
+        size = max(self.case.n, SHORT)
+        return KINDS.index(self.kind), self.used < PLAIN, size, -self.used, self.case.rows
 
 
 class Hunt:
@@ -35,7 +45,7 @@ class Hunt:
     def __init__(self, bench: Bench, from_file: bool) -> None:
         self.bench, self.from_file = bench, from_file
         self.tally = Tally(bench.space.format, sampled=not from_file)
-        # The first of each kind and regime in each class of length.
+        # The best of each kind and regime in each class of length.
         self.suspects: dict[tuple[str, str, int], Suspect] = {}
         self.failures: Counter[str] = Counter()
         self.refused: Counter[str] = Counter()  # rows, by reason
@@ -66,7 +76,7 @@ class _Call:
             hunt.refused[reason] += len(self.regime_of)
         for kind in hunt.bench.other_faults(batch.case, self.outcome):
             hunt.failures[kind] += 1
-            self._suspect(kind, None)
+            self._suspect(kind, np.inf, None)
         if self.outcome.values:
             groups = [hunt.tally.group(name, batch.case.n) for name in self.names]
             self.groups = np.array(groups)[self.regime_of]
@@ -83,18 +93,19 @@ class _Call:
         for kind, table in failures(measure).items():
             worst = table.max(axis=1)[: len(regimes)]
             for regime in np.unique(regimes[worst > 0]):
-                row = span.start + int(np.where(regimes == regime, worst, 0).argmax())
-                self._suspect(kind, None if pooled else row)
+                row = int(np.where(regimes == regime, worst, 0).argmax())
+                self._suspect(kind, float(worst[row]), None if pooled else span.start + row)
 
-    def _suspect(self, kind: str, row: int | None) -> None:
+    def _suspect(self, kind: str, used: float, row: int | None) -> None:
         case, numbers = self.batch.case, self.batch.file_rows
         origin = name = self.names[self.regime_of[row or 0]]
         if numbers is not None and row is not None:
             origin = f"row {numbers[row]} of {name}"
         key = (kind, name + "".join(case.layouts), (case.n - 1).bit_length() // 2)
-        self.hunt.suspects.setdefault(
-            key, Suspect(kind, case, row, origin, self.outcome, self.previous)
-        )
+        suspect = Suspect(kind, used, case, row, origin, self.outcome, self.previous)
+        kept = self.hunt.suspects.setdefault(key, suspect)
+        if suspect.rank < kept.rank:
+            self.hunt.suspects[key] = suspect
 
 
 def run_batch(hunts: Sequence[Hunt], batch: Batch) -> list[Array]:

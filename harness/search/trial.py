@@ -106,6 +106,8 @@ class Bench:
             "+inf": (wide(case.x) == np.inf).any(),
             "fully masked rows": (peaks == -np.inf).any(),
             "strided arrays": set(case.layouts) - {CONTIGUOUS},
+            "too little memory for them": case.rows > 1024
+            and "MemoryError" in outcome.message[:30],
         }
         return next((reason for reason, present in reasons.items() if present), None)
 

@@ -51,7 +51,7 @@ def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Findin
         dtype=bench.space.format.name,
         kind=found.kind,
         cause=found.cause,
-        symptom=_symptom(found, got, expected, allowed),
+        symptom=_blame(op, trial) + _symptom(found, got, expected, allowed),
         remedy=remedy,
         shown=shown(op, trial.case, axis),
         position=position,
@@ -77,6 +77,19 @@ def _position(op: Op, trial: Trial, flat: int, axis: int) -> str:
             return f"{name}[{', '.join(map(str, index))}]".removesuffix("[]")
         flat -= value.size
     raise IndexError(flat)
+
+
+def _blame(op: Op, trial: Trial) -> str:
+    """Which outputs are wrong, if there are several."""
+    if len(trial.outcome.values) < 2 or trial.measure is None or not trial.wrong:
+        return ""
+    ends = np.cumsum([value.size for value in trial.outcome.values])
+    worst = [part.max() for part in np.split(trial.measure.used[0], ends[:-1])]
+    verdicts = (
+        f"{name} is {'wrong' if used > 1 else 'right'}"
+        for name, used in zip(op.signature.returns, worst, strict=True)
+    )
+    return f"{' and '.join(verdicts)}: "
 
 
 def _symptom(found: Found, got: float | None, true: float | None, allowed: float | None) -> str:

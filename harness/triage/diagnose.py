@@ -9,6 +9,7 @@ import numpy as np
 from ..core.dtypes import FORMATS, wide
 from ..core.layouts import CONTIGUOUS
 from ..ops.case import Case
+from ..search.hunt import SHORT
 from ..search.trial import VALUE_KINDS, Trial
 from . import cures
 from .cures import DEEP_GAP
@@ -36,7 +37,7 @@ REMEDIES = {
     "stale-state": "The result depends on an earlier call; reset buffers on every call.",
 }
 UNKNOWN = "unknown"  # a rule's way to say that no later rule applies
-SHORT = 8  # up to this length, a row's length is not what breaks it
+SUDDEN = 50  # no rounding error grows from 1 budget to this many in one more column
 # The logs of the largest float16, float32, float64 and x87 values, and of the smallest.
 OVERFLOWS = (11.09, 88.72, 709.78, 11356.5)
 UNDERFLOWS = (17.33, 103.97, 745.13)
@@ -85,8 +86,10 @@ def _masks(probes: Probes) -> str | None:
     if not (np.isneginf(x) | probes.op.hidden(probes.case)).any():
         return None
     # If a very low finite logit breaks it too, the gap is the trigger and not the mask.
-    deep = functools.partial(cures.unmasked, depth=DEEP_GAP)
-    return "masking" if probes.cured_by(cures.unmasked) and probes.cured_by(deep) else None
+    depths = (0, DEEP_GAP, probes.space.format.largest / 4)
+    if all(probes.cured_by(functools.partial(cures.unmasked, depth=depth)) for depth in depths):
+        return "masking"
+    return None if np.isfinite(probes.logits).any() else UNKNOWN
 
 
 def _length(probes: Probes) -> str | None:
@@ -96,7 +99,7 @@ def _length(probes: Probes) -> str | None:
         return None
     if _sums_in_16_bits(probes) or _overflows_in_16_bits(probes):
         return "narrow-accumulator"
-    if probes.trial.wrong > probes.gross and probes.passes_at("n", probes.case.n - 1):
+    if probes.trial.wrong > min(probes.gross, SUDDEN) and probes.passes_at("n", probes.case.n - 1):
         return "size-boundary"
     return None
 
@@ -113,7 +116,8 @@ def _sums_in_16_bits(probes: Probes) -> bool:
 def _overflows_in_16_bits(probes: Probes) -> bool:
     """Cotangents that are each in range, but whose sum is not."""
     sides = [wide(part) for part in probes.case.parts[1:] if part.shape == probes.case.x.shape]
-    large = any(np.abs(side).sum(axis=1).max() > FORMATS["float16"].largest for side in sides)
+    total = max((np.abs(side).sum(axis=1).max() for side in sides), default=0)
+    large = FORMATS["float16"].largest < total < 1e30
     return large and probes.kind == "nonfinite" and probes.cured_by(cures.calmed)
 
 
@@ -185,7 +189,8 @@ def _lost_to_a_gap(probes: Probes) -> str | None:
         for order in (1, -1)
     )
     if not any(falling + rising):
-        return "low-precision" if probes.kind == "nonfinite" and _narrower_type(probes) else None
+        erratic = probes.kind == "nonfinite" and any(row(0, -gap).wrong for gap in (150, 200, 2000))
+        return "low-precision" if erratic or _narrower_type(probes) else None
     if not all(falling) and not all(rising):
         return "low-precision"  # an exp that is wrong in parts of its range only
     if falling != rising or not probes.op.logarithmic:
@@ -202,8 +207,8 @@ def _lost_to_a_gap(probes: Probes) -> str | None:
 
 def _inaccuracy(probes: Probes) -> str | None:
     row = probes.row
-    everyday = max(row(0, -0.7).wrong, row(0, 0).wrong, row(0.3, -0.1, -1, -2.3, -3.6).wrong)
-    if probes.kind == "nonfinite" or everyday > 3 * probes.gross:
+    everyday = [row(0, -0.7), row(0, 0), row(0.3, -0.1, -1, -2.3, -3.6)]
+    if probes.kind == "nonfinite" or any(map(_wild, everyday)):
         return None
     deep, deeper = row(0, -DEEP_GAP), row(0, -2 * DEEP_GAP)
     if deep.wrong and deep.measure and deeper.measure:
@@ -211,14 +216,30 @@ def _inaccuracy(probes: Probes) -> str | None:
             return "epsilon-or-clip"  # a floor under the result
     if _fades_with_length(probes):
         return "epsilon-or-clip"
-    if not everyday and probes.cured_by(cures.narrowed):
+    needs_gap = all(trial.sound for trial in everyday) and probes.cured_by(cures.narrowed)
+    if (probes.case.n > 2 or not needs_gap) and _sums_in_16_bits(probes):
+        return "narrow-accumulator"
+    if needs_gap:
         seen = probes.logits[np.isfinite(probes.logits)]
         gap = float(seen.max()) - float(seen.min())
-        worst = max(probes.trial.wrong, *(row(0, -gap * times).wrong for times in (1.5, 2, 4)))
-        return "epsilon-or-clip" if worst > probes.gross else "low-precision"
-    if probes.case.n <= SHORT and _sums_in_16_bits(probes):
-        return "narrow-accumulator"
-    return "low-precision" if probes.trial.wrong < 3 * probes.gross else None
+        wider = (row(0, -gap * times) for times in (1.5, 2, 4))
+        return "epsilon-or-clip" if any(map(_cut_off, (probes.trial, *wider))) else "low-precision"
+    return None if _wild(probes.trial) and probes.trial.wrong > probes.gross / 10 else "low-precision"
+
+
+def _wild(trial: Trial) -> bool:
+    """Whether it is too far off for any rounding or approximation: another formula altogether."""
+    if trial.measure is None or not trial.wrong:
+        return False
+    return bool(trial.measure.error.max() > 0.15 * min(1, np.abs(trial.measure.true).max()))
+
+
+def _cut_off(trial: Trial) -> bool:
+    """Whether the worst output has lost a good part of its value, however small that is."""
+    if trial.measure is None or not trial.wrong:
+        return False
+    failed = trial.measure.used > 1
+    return bool((trial.measure.error[failed] > 0.2 * np.abs(trial.measure.true[failed])).any())
 
 
 def _fades_with_length(probes: Probes) -> bool:

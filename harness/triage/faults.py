@@ -14,18 +14,20 @@ from ..core.dtypes import bits
 from ..core.records import KINDS, Known
 from ..judging.judge import Judge
 from ..ops.case import Case
-from ..search.hunt import Suspect
+from ..search.hunt import PLAIN, SHORT, Suspect
 from ..search.onsets import first_failing
 from ..search.space import Extent
 from ..search.trial import FATAL_KINDS, VALUE_KINDS, Bench, Trial
 from . import cures
-from .diagnose import SHORT, diagnose
+from .diagnose import diagnose
 from .probes import Probes, gross
-from .shrink import PLAIN_WHILE_CUTTING, Shrinker
+from .shrink import Shrinker
 
 MOST_SHRINKS = 12  # in one cell
 GROWTH = 10  # a known fault whose error grows more than this is news
 SIZE_CAUSES = ("size-boundary", "narrow-accumulator")
+# Faults with one narrow trigger, which cannot explain a failure that lacks it.
+STRUCTURAL = ("size-boundary", "layout", "stale-state", "nan-swallowed")
 # What a fault that spoils ordinary rows may look like on other rows.
 LOOKALIKES = {
     "low-precision": {
@@ -59,6 +61,20 @@ class Found:
     onset: int | None = None
     note: str = ""
     grown: bool = False  # since the baseline was recorded
+    everywhere: bool = False  # it spoils ordinary rows too
+
+    def explains(self, kind: str, cause: str | None) -> bool:
+        """Whether a later failure of this kind and cause may well be this fault again."""
+        if cause == self.cause:
+            return cause is not None or kind == self.kind or self._covers(kind)
+        if kind not in VALUE_KINDS or self.kind not in VALUE_KINDS:
+            return False
+        if self.everywhere or self.cause == "low-precision":
+            return cause is None or cause in LOOKALIKES.get(self.cause or "", ())
+        return cause is None and self.cause not in STRUCTURAL and self._covers(kind)
+
+    def _covers(self, kind: str) -> bool:
+        return self.kind in VALUE_KINDS and kind in VALUE_KINDS[VALUE_KINDS.index(self.kind) :]
 
 
 class Triage:
@@ -67,12 +83,11 @@ class Triage:
         self.found: list[Found] = []
         self.fences: list[tuple[str, cures.Cure]] = []
         self.closed: set[str] = set()  # kinds that are wholly explained
-        self.lookalikes: set[str | None] = set()
         self.floor = 1.0  # inaccuracy up to this share of the budget is explained
         self.shrinks = 0
 
     def sort(self, suspects: Iterable[Suspect]) -> None:
-        queue = sorted(suspects, key=lambda s: (KINDS.index(s.kind), s.case.n, s.case.rows))
+        queue = sorted(suspects, key=lambda suspect: suspect.rank)
         # A fault on ordinary rows comes first, as it shows in many ways on the others.
         for suspect in queue:
             if (
@@ -160,7 +175,7 @@ class Triage:
             # Other values may make the error plain at the very length where it starts.
             for row in Probes(self.bench, small, kind).sparse(onset):
                 sharp = self.bench.attempt(self._fenced(self.bench.space.plain(row), kind))
-                if kind in sharp.faults and sharp.faults[kind].used > PLAIN_WHILE_CUTTING:
+                if kind in sharp.faults and sharp.faults[kind].used > PLAIN:
                     small = shrinker.shrink(sharp)
                     onset = self._onset(small, kind)
                     break
@@ -203,8 +218,7 @@ class Triage:
             cause = diagnose(probes)
         if cause not in SIZE_CAUSES:
             onset = None
-        repeated = kind in VALUE_KINDS and cause in self.lookalikes
-        if not repeated and not any(_same_fault(found, kind, cause) for found in self.found):
+        if not any(found.explains(kind, cause) for found in self.found):
             self.found.append(Found(kind, cause, confirmed, unshrunk or trial, origin, onset, note))
         if note:
             self.closed.add(kind)
@@ -238,13 +252,15 @@ class Triage:
             self.fences.append((kind, cure))
         elif kind not in VALUE_KINDS:
             self.closed.add(kind)
-        elif kind != "inaccurate" or cause is None and probes.trial.wrong > probes.gross:
+        elif kind != "inaccurate" or cause is None:
             self.closed.update(VALUE_KINDS)
         else:
             self.floor = max(
                 gross(self.bench.space.format), 10 * probes.trial.wrong, 10 * self.floor
             )
-            self.lookalikes |= {None, *LOOKALIKES.get(cause or "", ())}
+            self.found = [
+                replace(f, everywhere=True) if f.cause == cause else f for f in self.found
+            ]
             self.fences.append((kind, cures.ordinary))
 
     def _cure(self, probes: Probes, cause: str | None) -> cures.Cure | None:
@@ -285,10 +301,6 @@ def _below(extent: Extent, size: int) -> Extent:
     if extent.only:
         return Extent(only=tuple(fixed for fixed in extent.only if fixed < size) or extent.only)
     return Extent(min(extent.most, max(size - 1, 1)))
-
-
-def _same_fault(found: Found, kind: str, cause: str | None) -> bool:
-    return found.cause == cause and (cause is not None or found.kind == kind)
 
 
 def _same(first: Case, second: Case) -> bool:

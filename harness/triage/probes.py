@@ -12,7 +12,7 @@ from ..search.trial import Bench, Trial, visible
 from . import cures
 
 POWERS = tuple(2**power for power in range(1, 13))
-NEGLIGIBLE = -30.0  # a logit that adds nothing to the sum, yet is no mask
+NEGLIGIBLE = -45.0  # a logit that adds nothing to the sum, yet is no mask
 
 
 def gross(format: Format) -> float:
@@ -79,7 +79,10 @@ class Probes:
     @cached_property
     def safe_height(self) -> int | None:
         """A number of rows, above 1, at which the case passes."""
-        heights = (self.case.rows - 1, *(rows for rows in POWERS[:8] if rows * self.case.n < 2**16))
-        return next(
-            (m for m in heights if 1 < m != self.case.rows and self.passes_at("rows", m)), None
-        )
+        case = self.case
+        for rows in (case.rows - 1, *(rows for rows in POWERS[:8] if rows * case.n < 2**16)):
+            if 1 < rows != case.rows and self.passes_at("rows", rows):
+                # The case's own rows are alike, and may pass by symmetry.
+                if self.rows(np.sin(np.arange(rows * max(case.n, 2))).reshape(rows, -1)).sound:
+                    return rows
+        return None

@@ -10,13 +10,13 @@ import numpy as np
 from ..core.dtypes import Array, Format, bits, is_float, wide
 from ..core.layouts import CONTIGUOUS
 from ..ops.case import Case
+from ..search.hunt import PLAIN
 from ..search.onsets import first_failing
 from ..search.trial import Bench, Trial, visible
 from . import cures
 
-# A candidate must use this many budgets (or half of what the case did): few while cutting, so
-# that a size fault ends at its true start, and many while rounding, so that the error is plain.
-PLAIN_WHILE_CUTTING = 4.0
+# A candidate must stay plainly wrong. The bar is low while cutting, so that a size fault ends at
+# its true start, and this many budgets while rounding; but at most half of what the case used.
 PLAIN_WHILE_ROUNDING = 100.0
 # Effort is counted, not timed, so that a slow machine gives the same result.
 MOST_CALLS = 1200
@@ -37,7 +37,7 @@ class Shrinker:
 
     def shrink(self, trial: Trial) -> Trial:
         self.best = trial
-        cutting = self.goal = self._goal(PLAIN_WHILE_CUTTING)
+        cutting = self.goal = self._goal(PLAIN)
         self._drop_context()
         for _ in range(3):
             start = self.best
@@ -55,7 +55,7 @@ class Shrinker:
 
     def _goal(self, plain: float) -> float:
         used = self.best.faults[self.kind].used
-        return max(self.floor, min(plain, max(used / 2, math.sqrt(used))))
+        return max(self.floor, min(plain, max(used / 2, PLAIN if used > PLAIN else math.sqrt(used))))
 
     def _try(self, candidate: Case) -> bool:
         """Adopt the candidate if it is simpler and still fails."""
@@ -168,6 +168,8 @@ class Shrinker:
                 self._round_values(position)
             else:
                 self._try(self.case.with_part(position, np.full_like(part, part.dtype == bool)))
+        order = np.argsort(wide(self.case.x[0]), kind="stable")
+        any(self._take(self.case, "n", sorting) for sorting in (order, order[::-1]))
         if before := self.case.before:
             for size in ROUND_SIZES[: ROUND_SIZES.index(1000) + 1]:
                 if self._try(
