@@ -6,6 +6,7 @@ from typing import Self
 
 from ..core.dtypes import Array
 from ..core.errors import UsageError
+from .builtin import BUILTINS
 from .kernel import Kernel, Outcome, Spec, Target, Traits
 from .loading import is_native, load
 from .process import Child, ChildError
@@ -58,12 +59,13 @@ class Kernels(contextlib.AbstractContextManager["Kernels"]):
         self.isolate = isolate
         self._children: dict[Target, Child] = {}
 
-    def prepare(self, target: Target) -> Child | None:
+    def prepare(self, target: Target, *modules: str) -> Child | None:
         """Start the target's process, which then warms up while we do."""
         # Native code always gets one: loading a -ffast-math library changes how a process rounds.
-        if not (is_native(target) or (self.isolate and isinstance(target, str))):
+        foreign = isinstance(target, str) and target not in BUILTINS
+        if not (is_native(target) or (self.isolate and foreign)):
             return None
-        child = self._children.setdefault(target, Child())
+        child = self._children.setdefault(target, Child(__name__, *modules))
         child.start()
         return child
 

@@ -4,10 +4,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from ..core.dtypes import Array, is_float
+from ..core.dtypes import FORMATS, Array, is_float
 from ..core.errors import UsageError, describe
 from ..core.signatures import SIGNATURES, Shape, Signature
 
@@ -22,7 +21,7 @@ def as_array(value: Any) -> Array:
     if torch and isinstance(value, torch.Tensor):
         value = value.detach().cpu()
         if value.dtype == torch.bfloat16:
-            return np.asarray(value.view(torch.int16).numpy()).view(ml_dtypes.bfloat16)
+            return np.asarray(value.view(torch.int16).numpy()).view(FORMATS["bfloat16"].dtype)
     return np.asarray(value)
 
 

@@ -1,6 +1,7 @@
 """A child process that runs functions on request, and cannot outlive its parent."""
 
 import contextlib
+import importlib
 import os
 import pickle
 import signal
@@ -17,7 +18,7 @@ from typing import Any, TypeVar
 from ..core.errors import SoftfuzzError
 
 T = TypeVar("T")
-_START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve()"
+_START = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import serve; serve()"
 
 
 class ChildError(Exception):
@@ -29,7 +30,9 @@ class ChildError(Exception):
 
 
 class Child:
-    def __init__(self) -> None:
+    def __init__(self, *modules: str) -> None:
+        """It imports the modules as it starts, so that it is ready when we are."""
+        self._modules = " ".join(modules)
         self._process: subprocess.Popen[bytes] | None = None
         self.starts = 0
 
@@ -46,7 +49,14 @@ class Child:
         with theirs, watched:
             passed = (theirs.fileno(), watched.fileno())
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, *map(str, passed), *map(str, sys.path)],
+                [
+                    sys.executable,
+                    "-c",
+                    _START,
+                    *map(str, passed),
+                    self._modules,
+                    *map(str, sys.path),
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._log,
@@ -99,6 +109,7 @@ class Child:
 def serve() -> None:
     """The child's main loop."""
     channel, lifeline = (socket.socket(fileno=int(number)) for number in sys.argv[1:3])
+    modules = sys.argv[3].split()
     del sys.argv[1:]
     channel.set_inheritable(False)
 
@@ -107,6 +118,8 @@ def serve() -> None:
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=follow_parent, daemon=True).start()
+    for module in modules:
+        importlib.import_module(module)
     while True:
         function, arguments = _receive(channel)
         reply: tuple[Any, Exception | None]

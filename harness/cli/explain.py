@@ -46,12 +46,10 @@ def explain(row: str, targets: Sequence[str], options: dict[str, Any]) -> int:
                 true = [to_float(value) for value in exact(op.name, *case.parts).flat]
                 lines += _line("true", np.array(true))
                 for target in targets or builtins_for([op.name]):
-                    # A built-in cannot crash, and a process for each would only be slow.
-                    opener = Kernels(isolate=False) if target in BUILTINS else kernels
                     lines += ["", printable(target)]
                     try:
                         bench = bench_for(
-                            Task(target, Spec(target, op.name, format.name, settings)), opener
+                            Task(target, Spec(target, op.name, format.name, settings)), kernels
                         )
                     except UnsupportedError as error:
                         lines += wrapped(f"untested: {error}", "  ")

@@ -1,5 +1,6 @@
 """`softfuzz check` and `softfuzz compare`."""
 
+import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -76,9 +77,13 @@ def _run(
     if junit := options.get("junit"):
         check_writable(Path(junit).parent, [Path(junit).name])
     with Kernels(isolate=True) as kernels, progress_bar() as progress:
+        # Our slow imports run while the kernels' processes do theirs.
+        half = any("bfloat16" in (job.settings.dtype or dtypes) for job in jobs)
         for job in jobs:
-            kernels.prepare(job.target)
-        from ..running.runner import run_jobs  # while the kernels' processes start
+            kernels.prepare(job.target, *["ml_dtypes"] * half)
+        if half:
+            importlib.import_module("ml_dtypes")
+        from ..running.runner import run_jobs
 
         return run_jobs(
             jobs, kernels, dtypes, baseline=baseline, workers=workers, progress=progress

@@ -1,10 +1,11 @@
 """The four floating-point formats under test."""
 
+import importlib
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
@@ -16,10 +17,23 @@ Array: TypeAlias = NDArray[Any]
 @dataclass(frozen=True)
 class Format:
     name: str
-    dtype: np.dtype[Any]
     precision: int  # significant bits
-    largest: float
-    tiny: float  # the smallest normal value
+    max_exponent: int
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        if self.name == "bfloat16":
+            importlib.import_module("ml_dtypes")  # on first use, as it takes most of a second
+        return np.dtype(self.name)
+
+    @property
+    def largest(self) -> float:
+        return math.ldexp(2 - 2 * self.unit, self.max_exponent)
+
+    @property
+    def tiny(self) -> float:
+        """The smallest normal value."""
+        return math.ldexp(1, 1 - self.max_exponent)
 
     @property
     def unit(self) -> float:
@@ -34,7 +48,7 @@ class Format:
     @property
     def accumulator(self) -> "Format":
         """The narrowest format in which a sound kernel keeps its sums."""
-        return FORMATS["float32"] if self.dtype.itemsize == 2 else self
+        return FORMATS["float32"] if self.precision < 24 else self
 
     def round(self, values: ArrayLike) -> Array:
         """Round to nearest. A plain cast to bfloat16 would round twice, through float32."""
@@ -69,15 +83,11 @@ class Format:
         return repr(best).removesuffix(".0")
 
 
-def _format(scalar: type) -> Format:
-    info = ml_dtypes.finfo(scalar)
-    dtype = np.dtype(scalar)
-    return Format(dtype.name, dtype, info.nmant + 1, float(info.max), float(info.tiny))
-
-
 FORMATS = {
-    found.name: found
-    for found in map(_format, (np.float64, np.float32, np.float16, ml_dtypes.bfloat16))
+    "float64": Format("float64", 53, 1023),
+    "float32": Format("float32", 24, 127),
+    "float16": Format("float16", 11, 15),
+    "bfloat16": Format("bfloat16", 8, 127),
 }
 
 
@@ -88,7 +98,7 @@ def format_of(dtype: DTypeLike) -> Format:
 
 
 def is_float(array: Array) -> bool:
-    return array.dtype.kind == "f" or array.dtype == ml_dtypes.bfloat16
+    return array.dtype.kind == "f" or array.dtype.type.__name__ == "bfloat16"
 
 
 def bits(array: Array) -> Array:

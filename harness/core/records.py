@@ -52,7 +52,7 @@ class Stored:
         counts = [int(count or 1) for _, _, count in runs]
         if not 0 < sum(counts) == math.prod(self.shape) <= LARGEST_STORED or min(counts) < 1:
             raise ValueError(f"{sum(counts)} values for an array of shape {self.shape}")
-        dtype = np.dtype(self.dtype)
+        dtype = FORMATS[self.dtype].dtype if self.dtype in FORMATS else np.dtype(self.dtype)
         patterns = np.array([int(value, 16) for value, _, _ in runs], f"u{dtype.itemsize}")
         return patterns.repeat(counts).view(dtype).reshape(self.shape)
 

@@ -1,5 +1,6 @@
 """Read the user's own logits. No reader runs code from a file."""
 
+import importlib
 import math
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -86,6 +87,7 @@ def _npz(file: Path) -> dict[str, Array]:
 
 def _safetensors(file: Path) -> dict[str, Array]:
     require("safetensors", "safetensors")
+    importlib.import_module("ml_dtypes")  # which lets NumPy, and so safetensors, read bfloat16
     return dict(require("safetensors.numpy", "safetensors").load_file(file))
 
 

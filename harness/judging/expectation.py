@@ -96,10 +96,11 @@ class Expectation:
         signed = self.claim.value.miss(got)
         error = np.abs(signed)
         used = error / self.budget
-        if self.claim.shape:
-            np.fmax(used, self.claim.shape(signed), out=used, where=used >= 0)
+        finite = np.isfinite(used.sum())
+        if self.claim.shape:  # a NaN there is no verdict, but a NaN here must stay
+            np.fmax(used, self.claim.shape(signed), out=used, where=True if finite else used >= 0)
         ulps = self._ulps(got, error)
-        if self.special.any() or not np.isfinite(used.sum()):
+        if self.special.any() or not finite:
             self._settle_nonfinite(got, error, ulps, used)
         peak = self.rows.given_peak
         if len(peak) != len(got):

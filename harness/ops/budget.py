@@ -16,6 +16,11 @@ def row_sum(values: Array) -> Array:
     return total
 
 
+def _expm1(small: Array) -> Array:
+    """Two terms are plenty for a budget, and far quicker."""
+    return small * (1 + 0.5 * small) if small.max() < 2.0**-9 else np.expm1(small)
+
+
 def underflow_allowance(format: Format) -> float:
     """Flush-to-zero passes, except in float16, whose subnormals carry real mass."""
     return 2 * (format.smallest if format.name == "float16" else format.tiny)
@@ -33,6 +38,10 @@ class Budget:
         self.call = 2 * self.work_unit + 4 * self.sum_unit  # ε: one exp or log
         self.last = 2 * self.unit + 2 * self.work_unit  # R: the last operation and rounding
         self.fast_log = 6 * self.sum_unit if self.stable else 0.0  # λ
+        others = rows.others.rough
+        self.top_p = 1 / (1 + others)
+        self.q = others * self.top_p
+        self.log_sum = np.log1p(others)  # L
 
     @cached_property
     def accurate(self) -> "Budget":
@@ -73,17 +82,17 @@ class Budget:
     @cached_property
     def normaliser(self) -> Array:
         """ρ: the relative error of the sum of exponentials."""
-        q = self.rows.q.rough
+        q = self.q
         exponentials: Array = row_sum(self._first_order_drift) + self.call * q
         rounding = self.sum_unit if self.stable else self.sum_unit * q
         # The maximum is no addend, so take its share out again.
-        added = row_sum(self.p.clip(0, rounding)) - np.minimum(self.rows.top_p.rough, rounding)
+        added = row_sum(self.p.clip(0, rounding)) - np.minimum(self.top_p, rounding)
         summing = self._pairwise(2 * np.abs(added), q, self.p)
         return np.add(exponentials, summing + self.call * self.stable)
 
     def _scaled(self, relative: Array, scale: Array | float = 1.0) -> Array:
         """scale·p·expm1(θ + relative), but for the maximum, whose θ is 0."""
-        shared = np.expm1(relative + self.call) * scale
+        shared = _expm1(relative + self.call) * scale
         error: Array = self._drift * (shared + scale)
         error += self.p * shared
         return error
@@ -91,13 +100,13 @@ class Budget:
     def probability(self, extra: Array | float = 0.0) -> Array:
         relative = self.normaliser + (self.last + extra)
         error = self._scaled(relative)
-        error[self.rows.top] = self.rows.top_p.rough * np.expm1(relative)
+        self.rows.top.set(error, self.top_p * _expm1(relative))
         return error
 
     @cached_property
     def saved_probability(self) -> Array:
         """e: inside a gradient, p may be rebuilt from a saved log p."""
-        return self.probability(4 * self.work_unit * self.rows.log_total.rough + self.fast_log)
+        return self.probability(4 * self.work_unit * self.log_sum + self.fast_log)
 
     @cached_property
     def lost(self) -> Array | float:
@@ -105,18 +114,18 @@ class Budget:
         if self.stable:
             return 0.0
         lost = np.minimum(self.sum_floor, 2 * self.p)
-        lost[self.rows.top] = 0
+        self.rows.top.set(lost, 0)
         return row_sum(lost)
 
     @cached_property
     def rest(self) -> Array:
         """The error of q, when it is formed from the other terms."""
-        return np.add(self.normaliser + self.last * self.rows.q.rough, self.lost)
+        return np.add(self.normaliser + self.last * self.q, self.lost)
 
     @cached_property
     def log_total(self) -> Array:
         fixed = self.fast_log + self.floor + self.lost
-        return np.add(self.normaliser + self.call * self.rows.log_total.rough, fixed)
+        return np.add(self.normaliser + self.call * self.log_sum, fixed)
 
     def rounded(self, values: Array) -> Array:
         """R times values that are not negative; an infinity counts as the largest float."""
@@ -129,9 +138,9 @@ class Budget:
 
     def probability_shape(self, error: Array) -> Array:
         """The share of budget used once the normaliser's error, common to the row, is removed."""
-        top_p = self.rows.top_p.rough
-        common = error[self.rows.top] / top_p
-        logged = 4 * self.sum_unit * self.rows.log_total.rough  # p may be formed as exp(log p)
+        top_p = self.top_p
+        common = self.rows.top.of(error) / top_p
+        logged = 4 * self.sum_unit * self.log_sum  # p may be formed as exp(log p)
         relative = self.floor / ((1 + common) * top_p) + (logged + (self.call + 2 * self.last))
         allowed = self._scaled(relative, 1 + common)
         allowed += self.floor
@@ -143,9 +152,9 @@ class Budget:
 
     def log_shape(self, error: Array) -> Array:
         """The same for log-probabilities, where the common error is a term."""
-        common = error[self.rows.top]
+        common = self.rows.top.of(error)
         allowed = self.rounded(self.rows.gap.rough)
-        allowed += 2 * self.last * np.abs(common - self.rows.log_total.rough) + 2 * self.floor
+        allowed += 2 * self.last * np.abs(common - self.log_sum) + 2 * self.floor
         return np.divide(np.abs(error - common), allowed)
 
     def spread(self, moves: Array) -> Array:

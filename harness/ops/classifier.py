@@ -25,12 +25,12 @@ def linear_classifier(rows: Rows, budget: Budget, X: Array, W: Array, labels: Ar
     moves = 2 * budget.work_unit * scores + 2 * features * budget.sum_unit * reach + budget.floor
     # How far those errors in the scores can move each log p.
     log_moves = moves + budget.spread(moves)
-    against_top = moves + moves[rows.top]
-    against_top[rows.top] = 0
-    log_moves[rows.top] = budget.spread(against_top)
+    against_top = moves + rows.top.of(moves)
+    rows.top.set(against_top, 0)
+    rows.top.set(log_moves, budget.spread(against_top))
 
     (loss,) = mean_cross_entropy(rows, budget, rows.given, labels)
-    loss_budget = loss.budget + log_moves[rows.column(labels)].mean()
+    loss_budget = loss.budget + rows.column(labels).of(log_moves).mean()
 
     (each,) = cross_entropy_grad(rows, budget, rows.given, labels)
     gradient = (each.value.transposed() @ X).transposed()

@@ -29,26 +29,28 @@ def logsumexp_grad(rows: Rows, budget: Budget, x: Array) -> list[Claim]:
 
 def cross_entropy_grad(rows: Rows, budget: Budget, x: Array, labels: Array) -> list[Claim]:
     label = rows.column(labels)
-    on_top = label[1] == rows.top[1]
+    on_top = label.columns == rows.top.columns
     # At the maximum, p − 1 would cancel: negate the sum of the other probabilities.
     at_label = (rows.p.at(label) - 1.0).where(on_top, -rows.q)
     value = rows.p.put(label, at_label)
 
-    stable_at_label = budget.saved_probability[label] + 2 * budget.unit * np.abs(at_label.rough)
+    stable_at_label = label.of(budget.saved_probability) + 2 * budget.unit * np.abs(at_label.rough)
     accurate_at_label = np.where(
         on_top, budget.accurate.rest, 0 if budget.stable else stable_at_label
     )
     allowed = budget.saved_probability + budget.floor
-    allowed[label] = np.maximum(stable_at_label * budget.stable, accurate_at_label) + budget.floor
+    label.set(
+        allowed, np.maximum(stable_at_label * budget.stable, accurate_at_label) + budget.floor
+    )
 
     under = np.zeros_like(allowed, bool) | rows.uneven()
-    under[label] = (at_label.rough == -1) & (x[label] > -np.inf)
+    label.set(under, (at_label.rough == -1) & (label.of(x) > -np.inf))
     return [Claim(value, allowed, under=under)]
 
 
 def softmax_vjp(rows: Rows, budget: Budget, x: Array, g: Array) -> list[Claim]:
     # The result ignores a shift of g, and this shift makes a constant g give exactly zero.
-    shifted = rows.p.like(g) - g[rows.top]
+    shifted = rows.p.like(g) - rows.top.of(g)
     products = rows.p * shifted
     centred = shifted - products.total()
     value = rows.p * centred
@@ -79,14 +81,14 @@ def softmax_vjp(rows: Rows, budget: Budget, x: Array, g: Array) -> list[Claim]:
 def log_softmax_vjp(rows: Rows, budget: Budget, x: Array, g: Array) -> list[Claim]:
     cotangent = rows.p.like(g)
     others = cotangent.put(rows.top, 0.0)
-    others_total, top_g = others.total(), g[rows.top]
+    others_total, top_g = others.total(), rows.top.of(g)
     total = others_total + top_g
     # At the maximum, g − p·Σg would cancel.
     at_top = rows.q * top_g - rows.top_p * others_total
     value = (cotangent - rows.p * total).put(rows.top, at_top)
     others_size = others.size().total()
-    terms = (rows.p.size() * (others_size + np.abs(top_g))).put(
-        rows.top, rows.q.size() * np.abs(top_g) + others_size
+    terms = (rows.p.size() * (total.size() + others_size * total.summing)).put(
+        rows.top, rows.q.size() * np.abs(top_g) + others_total.size() + others_size * total.summing
     )
     size = np.abs(g)
 
@@ -101,12 +103,12 @@ def log_softmax_vjp(rows: Rows, budget: Budget, x: Array, g: Array) -> list[Clai
         return np.add((slip + budget.floor) * (np.abs(total) + summing), p * summing)
 
     accurate = budget.accurate
-    top_slip = accurate.saved_probability[rows.top]
+    top_slip = rows.top.of(accurate.saved_probability)
     allowed = product(budget, budget.p, budget.saved_probability, total.rough, size)
     accurate_at_top = np.abs(top_g) * accurate.rest + product(
         accurate, rows.top_p.rough, top_slip, others_total.rough, np.abs(others.rough)
     )
-    allowed[rows.top] = np.maximum(allowed[rows.top] * budget.stable, accurate_at_top)
+    rows.top.set(allowed, np.maximum(rows.top.of(allowed) * budget.stable, accurate_at_top))
     allowed += flushed(size) + 2 * budget.unit * np.abs(value.rough) + budget.floor
     return [Claim(value, allowed, terms)]
 

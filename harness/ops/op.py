@@ -14,8 +14,8 @@ from .draw import Draw
 from .sides import Side
 
 Arrays = tuple[Array, ...]
-# The judge's temporaries stay in the level 2 cache at this many elements.
-BLOCK = 2**14
+# Elements judged at once: enough to outweigh NumPy's cost per call, yet within the cache.
+BLOCK = 2**16
 
 
 @dataclass(frozen=True)

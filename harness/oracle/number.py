@@ -2,20 +2,39 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Self, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
 from ..core.dtypes import Array
 
-Index: TypeAlias = tuple[Array, Array]  # one position in each row, as two (rows, 1) arrays
 Tier: TypeAlias = "Callable[[Array], Number]"  # takes float64 values exactly
+
+
+class Index:
+    """One position in each row. Flat positions are several times quicker than NumPy's pairs."""
+
+    def __init__(self, columns: Array, n: int) -> None:
+        self.columns = columns[:, None]
+        rows = np.arange(len(columns))[:, None]
+        self._flat = {"C": rows * n + self.columns, "F": self.columns * len(columns) + rows}
+
+    def of(self, table: Array) -> Array:
+        """The entries, as a column."""
+        order: Literal["C", "F"] = "F" if table.flags.f_contiguous else "C"
+        return table.ravel(order)[self._flat[order]]
+
+    def set(self, table: Array, values: Array | float) -> None:
+        """The table must be contiguous in one order or the other."""
+        order: Literal["C", "F"] = "F" if table.flags.f_contiguous else "C"
+        table.ravel(order)[self._flat[order]] = values
 
 
 class Number(ABC):
     """An array that broadcasts like NumPy's. A float64 operand is taken exactly."""
 
     epsilon: float  # bounds the error of a formula, relative to the size of its terms
+    summing = 1.0  # the error of `total`, as a share of that bound
     __array_ufunc__ = None
 
     @property
@@ -88,7 +107,7 @@ class Number(ABC):
         """Absolute values, perhaps in a cheaper arithmetic."""
 
     def at(self, index: Index) -> Self:
-        return self.view(lambda array: array[index])
+        return self.view(index.of)
 
     def transposed(self) -> Self:
         return self.view(np.transpose)

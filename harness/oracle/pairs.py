@@ -24,6 +24,7 @@ _ZERO = np.zeros(())
 
 class Pair(Number):
     epsilon = 2.0**-73
+    summing = 2.0**-10
 
     def __init__(self, high: Array, low: Array = _ZERO, lifted: "Pair | None" = None) -> None:
         self.high, self.low, self.lifted = high, low, lifted
@@ -63,7 +64,8 @@ class Pair(Number):
     def put(self, index: Index, other: "Pair | float") -> "Pair":
         other = self.like(other)
         high, low = self.high.copy("K"), self.low + np.zeros_like(self.high)
-        high[index], low[index] = other.high, other.low
+        index.set(high, other.high)
+        index.set(low, other.low)
         return Pair(high, low)
 
     def __neg__(self) -> "Pair":

@@ -14,6 +14,7 @@ WIDEST_GAP = 400.0
 
 class Plain(Number):
     epsilon = 2.0**-45
+    summing = 2.0**-2
 
     def __init__(self, values: Array) -> None:
         self.values = values
@@ -33,7 +34,7 @@ class Plain(Number):
 
     def put(self, index: Index, other: "Plain | float") -> "Plain":
         values = self.values.copy("K")
-        values[index] = _bare(other)
+        index.set(values, _bare(other))
         return Plain(values)
 
     def __neg__(self) -> "Plain":

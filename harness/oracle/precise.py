@@ -61,7 +61,7 @@ class Precise(Number):
 
     def put(self, index: Index, other: "Precise | float") -> "Precise":
         mask = np.zeros(self.codes.shape, bool)
-        mask[index] = True
+        index.set(mask, True)
         return self.where(mask, other)
 
     def __neg__(self) -> "Precise":

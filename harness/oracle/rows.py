@@ -8,13 +8,22 @@ from ..core.dtypes import Array
 from .number import Index, Number
 
 
+def _argmax(values: Array, peak: Array) -> Array:
+    """The first position of each peak. NumPy's own is slow on rows laid out by columns."""
+    n = values.shape[1]
+    if values.flags.c_contiguous or n > 255:
+        return np.asarray(values.argmax(axis=-1))
+    from_end = ((values == peak) * np.arange(n, 0, -1, dtype=np.uint8)).max(axis=-1)
+    return np.asarray(n - np.maximum(from_end, 1), np.intp)
+
+
 class Rows:
     """Rows with no finite maximum are marked and replaced by zeros; the judge settles them."""
 
     def __init__(self, logits: Number) -> None:
         self.given = logits.rough
-        self.top = self.column(self.given.argmax(axis=-1))
-        self.given_peak: Array = self.given[self.top]  # argmax stops at a NaN, so NaN outranks inf
+        self.given_peak: Array = self.given.max(axis=-1, keepdims=True)  # NaN outranks +inf
+        self.top = self.column(_argmax(self.given, self.given_peak))
         self.special = ~np.isfinite(self.given_peak)
         if self.special.any():
             logits = logits.where(self.special, 0.0)
@@ -25,7 +34,7 @@ class Rows:
         self.others = self._weights.put(self.top, 0.0).total().lowered()
 
     def column(self, positions: Array) -> Index:
-        return np.arange(len(positions))[:, None], positions[:, None]
+        return Index(positions, self.given.shape[1])
 
     @cached_property
     def top_p(self) -> Number:
@@ -54,7 +63,7 @@ class Rows:
 
     def uneven(self) -> Array:
         """The rows whose largest p rounds up to a power of two, from ties and a negligible rest."""
-        found: Array = np.frexp(self.top_p.rough)[0] == 0.5
+        found: Array = self.top_p.rough.view(np.int64) << 12 == 0
         if found.any():
             gap = self.gap.rough[found[:, 0]]
             found[found] = ((gap > 0) & (gap < np.inf)).any(axis=-1)

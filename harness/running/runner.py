@@ -109,7 +109,7 @@ def _in_parallel(
     lanes: int,
     progress: Progress,
 ) -> list[list[Cell]]:
-    children = [Child() for _ in range(lanes)]
+    children = [Child(__name__) for _ in range(lanes)]
     idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
     for child in children:
         child.start()

@@ -113,12 +113,15 @@ def _overflow(hunt: Hunt) -> Overflow:
         return counts
     if not any(kind != "mutated-input" for kind, _, _ in hunt.suspects):
         return counts  # the sweep has tried the whole ladder, and zeros at every length
+    flat_rows_fail = hunt.from_file or any(
+        regime == "zeros" or kind not in VALUE_KINDS for kind, regime, _ in hunt.suspects
+    )
     underflow = value_onset(bench, lambda c: [-c, -c])
     return replace(
         counts,
         overflow_onset=value_onset(bench, lambda c: [c, 0]),
         underflow_onset=underflow and -underflow,
-        length_onset=length_onset(bench),
+        length_onset=length_onset(bench) if flat_rows_fail else None,
     )
 
 

@@ -12,8 +12,8 @@ from .space import Space
 from .sweep import Batch, complete, fair_shape, swept_shapes
 
 T = TypeVar("T")
-SHORT_ROWS = 64
-RECIPES = 24
+SHORT_ROWS = 40
+RECIPES = 20
 BYTES_PER_EXAMPLE = 1024
 
 

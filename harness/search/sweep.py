@@ -30,8 +30,9 @@ MORE_LENGTHS = tuple(
     base * 2**power + step for base in (2, 3, 5) for power in range(1, 17) for step in (-1, 0, 1)
 )
 HEIGHTS = (1, 2, 33, 257, 1025, 4097, 65537)  # for a fixed length
-SHAPE_BUDGET = 2**21  # elements; a shape that would need more gets fewer regimes
-FEWEST_REGIMES = 7
+SHAPE_BUDGET = 2**20  # elements; a shape that would need more gets fewer regimes
+# But these many at least: all the regimes that show faults of size, or, past 2**18, the first few.
+FEWEST_REGIMES, FEWEST_ON_LONGEST = 7, 3
 SMALL = 2**16  # elements in a batch cheap enough to repeat for each regime or layout
 # Past exp's range in each dtype, past each dtype's digits, and past the usual finite floors.
 LADDER = (12, 20, 40, 110, 200, 800, 1e4, 1e6, 1e10, 1e17, 1e31, 1e39, 1.7e308)
@@ -121,7 +122,12 @@ def _regimes(
 ) -> Iterator[Batch]:
     """Regimes share a batch, where they may harm each other, unless the op pools its rows."""
     each = rows if space.op.pooled else 1
-    names = names[: max(FEWEST_REGIMES, SHAPE_BUDGET // (each * n))]
+    if space.op.pooled and not space.n.only:  # a call for each, so the shapes take turns
+        names = [*names[:FEWEST_REGIMES], *names[FEWEST_REGIMES + int(rng.integers(6)) :: 6]]
+    # float64 is slow to judge and float16 slow to compute, and each side is more to do.
+    cost = (2 if space.format.name in ("float64", "float16") else 1) * 2 ** len(space.op.sides)
+    fewest = FEWEST_REGIMES if n <= 2**18 or space.n.only else FEWEST_ON_LONGEST
+    names = names[: max(fewest, SHAPE_BUDGET // (cost * each * n))]
     if space.n.only and rows * n < 1024:  # few shapes, so repeat the small ones
         names = [*names] * 4
     total = -(-len(names) * each // rows) * rows

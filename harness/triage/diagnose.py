@@ -224,7 +224,9 @@ def _inaccuracy(probes: Probes) -> str | None:
         gap = float(seen.max()) - float(seen.min())
         wider = (row(0, -gap * times) for times in (1.5, 2, 4))
         return "epsilon-or-clip" if any(map(_cut_off, (probes.trial, *wider))) else "low-precision"
-    return None if _wild(probes.trial) and probes.trial.wrong > probes.gross / 10 else "low-precision"
+    return (
+        None if _wild(probes.trial) and probes.trial.wrong > probes.gross / 10 else "low-precision"
+    )
 
 
 def _wild(trial: Trial) -> bool:

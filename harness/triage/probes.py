@@ -1,5 +1,6 @@
 """Questions about a shrunk case, answered by running the kernel on its neighbours."""
 
+import itertools
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -61,19 +62,21 @@ class Probes:
             row[0], row[min(column, n - 1)] = 0, 2
             yield row
 
-    def _failing_sparse(self, n: int) -> set[int]:
-        trials = enumerate(map(self.rows, self.sparse(n)))
-        return {at for at, trial in trials if trial.measure is None or trial.wrong > self.gross}
+    def _breaks(self, row: Array) -> bool:
+        trial = self.rows(row)
+        return trial.measure is None or trial.wrong > self.gross
 
     @cached_property
     def safe_length(self) -> int | None:
-        """A length at which the case passes, if its own length breaks rows that are fine there."""
-        failing: set[int] | None = None
+        """A length at which the case passes, if its own length breaks a row that is fine there."""
+        broken: list[bool] | None = None
         for n in (self.case.n - 1, *POWERS):
             if 1 < n != self.case.n and self.passes_at("n", n):
-                failing = self._failing_sparse(self.case.n) if failing is None else failing
-                if not failing or failing - self._failing_sparse(n):
-                    return n if failing else None
+                broken = broken or [self._breaks(row) for row in self.sparse(self.case.n)]
+                if not any(broken):
+                    return None
+                if not all(map(self._breaks, itertools.compress(self.sparse(n), broken))):
+                    return n
         return None
 
     @cached_property

@@ -14,6 +14,7 @@ from ..search.hunt import PLAIN
 from ..search.onsets import first_failing
 from ..search.trial import Bench, Trial, visible
 from . import cures
+from .probes import gross
 
 # A candidate must stay plainly wrong. The bar is low while cutting, so that a size fault ends at
 # its true start, and this many budgets while rounding; but at most half of what the case used.
@@ -45,7 +46,10 @@ class Shrinker:
             self._cut()
             if self.best is start is not trial:
                 break
-            self.goal = self._goal(PLAIN_WHILE_ROUNDING)
+            # An error that anyone can see stays so.
+            visible_error = gross(self.space.format)
+            stark = self.best.faults[self.kind].used > 2 * visible_error
+            self.goal = self._goal(max(PLAIN_WHILE_ROUNDING, visible_error * stark))
             self._round()
         return self.best
 
@@ -55,7 +59,9 @@ class Shrinker:
 
     def _goal(self, plain: float) -> float:
         used = self.best.faults[self.kind].used
-        return max(self.floor, min(plain, max(used / 2, PLAIN if used > PLAIN else math.sqrt(used))))
+        return max(
+            self.floor, min(plain, max(used / 2, PLAIN if used > PLAIN else math.sqrt(used)))
+        )
 
     def _try(self, candidate: Case) -> bool:
         """Adopt the candidate if it is simpler and still fails."""
