@@ -51,7 +51,7 @@ def _table(text: str) -> Array:
     header = lines[start - 1][1] if start else []
     rows = lines[start:]
     width = max(len(header), *(len(cells) for _, cells in rows))
-    if len(header) <= 1 < width or len(header) > len(rows[0][1]) and not all(header):
+    if len(header) <= 1 < width or (len(header) > len(rows[0][1]) and not all(header)):
         header, width = [], max(len(cells) for _, cells in rows)  # a title
     elif len(header) == width - 1 and header:  # R names no index column
         header = ["", *header]

@@ -11,7 +11,7 @@ import numpy as np
 from ..core.dtypes import FORMATS, is_float
 from ..core.errors import UnsupportedError
 from ..core.layouts import CONTIGUOUS
-from ..core.records import KINDS, Cell, Finding, Known, Overflow, Status
+from ..core.records import KINDS, Cell, Finding, Group, Known, Overflow, Status
 from ..implementations.isolation import Kernels
 from ..search.hunt import Hunt
 from ..search.onsets import conventions, length_onset, value_onset
@@ -41,7 +41,7 @@ def conclude(
         return replace(cell, reason=reason)
 
     statistics, groups = hunt.tally.summarise()
-    overflow = _overflow(hunt)
+    overflow = _overflow(hunt, groups)
     seen = () if hunt.halted else conventions(hunt.bench)
     limits = _unreached(hunt, max((group.n for group in groups), default=0))
     findings = _findings(task, hunt, stale, known)
@@ -106,22 +106,20 @@ def _findings(
     return tuple(findings)
 
 
-def _overflow(hunt: Hunt) -> Overflow:
+def _overflow(hunt: Hunt, groups: Sequence[Group]) -> Overflow:
     bench, tally = hunt.bench, hunt.tally
     counts = Overflow(None, None, None, tally.nan, tally.inf, tally.lost)
     if bench.space.op.signature.arguments != ("x",) or hunt.halted:
         return counts
     if not any(kind != "mutated-input" for kind, _, _ in hunt.suspects):
         return counts  # the sweep has tried the whole ladder, and zeros at every length
-    flat_rows_fail = hunt.from_file or any(
-        regime == "zeros" or kind not in VALUE_KINDS for kind, regime, _ in hunt.suspects
-    )
+    passed = {g.n for g in groups if g.regime == "zeros" and g.statistics.budget_used <= 1}
     underflow = value_onset(bench, lambda c: [-c, -c])
     return replace(
         counts,
         overflow_onset=value_onset(bench, lambda c: [c, 0]),
         underflow_onset=underflow and -underflow,
-        length_onset=length_onset(bench) if flat_rows_fail else None,
+        length_onset=length_onset(bench, passed),
     )
 
 

@@ -1,7 +1,7 @@
 """Where a kernel starts to fail, and what it does where libraries differ."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 
@@ -39,10 +39,13 @@ def value_onset(bench: Bench, row: Callable[[float], list[float]]) -> float | No
     return None if onset is None else value(onset)
 
 
-def length_onset(bench: Bench) -> int | None:
+def length_onset(bench: Bench, passed: Container[int]) -> int | None:
+    """The least length at which a row of zeros fails; at those in `passed`, it is known not to."""
     space = bench.space
 
     def fails(n: int) -> bool:
+        if n in passed:
+            return False
         rows = space.rows.nearest(2)  # one row would be contiguous along either axis
         return bool(
             bench.attempt(space.plain(np.zeros((rows, n)))).faults.keys() - {"mutated-input"}

@@ -35,7 +35,7 @@ SHAPE_BUDGET = 2**20  # elements; a shape that would need more gets fewer regime
 FEWEST_REGIMES, FEWEST_ON_LONGEST = 7, 3
 SMALL = 2**16  # elements in a batch cheap enough to repeat for each regime or layout
 # Past exp's range in each dtype, past each dtype's digits, and past the usual finite floors.
-LADDER = (12, 20, 40, 110, 200, 800, 1e4, 1e6, 1e10, 1e17, 1e31, 1e39, 1.7e308)
+LADDER = (12, 20, 40, 110, 200, 800, 5e4, 1e6, 1e10, 1e17, 1e31, 1e39, 1.7e308)
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _ladder(space: Space) -> Iterator[Batch]:
     for size in LADDER[:: 1 + rows * n // SMALL]:
         for c in (size, -size):
             for row in ([c, c], [0, c], [c, 0]):
-                yield Batch.of("ladder", space.plain(row))
+                yield Batch.of("ladder", space.plain([row] * (1 + space.op.pooled)))
         if size > min(space.format.largest, space.max_abs or np.inf):
             break
 

@@ -75,7 +75,7 @@ def calmed(space: Space, case: Case) -> Case:
     for position, part in enumerate(case.parts[1:], 1):
         if is_float(part):
             size = np.abs(wide(part)).max(axis=-1, keepdims=True)
-            odd = (size > 16) | ((0 < size) & (size < 2.0**-20))
+            odd = (size > 16) | ((size > 0) & (size < 2.0**-20))
             case = case.with_part(position, space.format.round(wide(part) / np.where(odd, size, 1)))
     return case
 

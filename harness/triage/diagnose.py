@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -59,7 +60,13 @@ def _context(probes: Probes) -> str | None:
         return "mutated-input"
     if probes.case.before:
         return "stale-state"
-    return "layout" if set(probes.case.layouts) - {CONTIGUOUS} else None
+    if not set(probes.case.layouts) - {CONTIGUOUS}:
+        return None
+    # Order cannot matter among equal values, unless strides select a path with a narrower sum.
+    flats = (probes.space.plain(np.zeros((2, n))) for n in (3, 4099))
+    short, long = (probes.run(replace(flat, layouts=probes.case.layouts)) for flat in flats)
+    narrow = probes.case.n > 2 and short.sound and long.wrong and probes.flat(4099).sound
+    return "narrow-accumulator" if narrow else "layout"
 
 
 def _failure(probes: Probes) -> str | None:

@@ -24,7 +24,6 @@ from .probes import Probes, gross
 from .shrink import Shrinker
 
 MOST_SHRINKS = 12  # in one cell
-FAINT = 2.0  # beside a fault of value, an error of so few budgets is its edge, not another
 GROWTH = 10  # a known fault whose error grows more than this is news
 SIZE_CAUSES = ("size-boundary", "narrow-accumulator")
 # Faults with one narrow trigger, which cannot explain a failure that lacks it.
@@ -143,7 +142,9 @@ class Triage:
     def _floor(self, kind: str) -> float:
         if kind != "inaccurate":
             return 1.0
-        return max(self.floor, FAINT) if any(f.kind in VALUE_KINDS for f in self.found) else 1.0
+        # Beside a fault of rounding or range, a faint error is its edge and not another fault.
+        beside = any(f.kind in VALUE_KINDS and f.cause not in STRUCTURAL for f in self.found)
+        return max(self.floor, PLAIN if beside else 1.0)
 
     def _pursue(self, suspect: Suspect, cases: Iterable[Case]) -> bool:
         """Shrink the first of the cases that fails, until the fences stop it. Did any fail?"""

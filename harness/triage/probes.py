@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.dtypes import Array, Format
+from ..core.dtypes import Array, Format, is_float
 from ..ops.case import Case
 from ..search.trial import Bench, Trial, visible
 from . import cures
@@ -63,7 +63,11 @@ class Probes:
             yield row
 
     def _breaks(self, row: Array) -> bool:
-        trial = self.rows(row)
+        case = self.space.plain(row)
+        for position, side in enumerate(case.parts[1:], 1):
+            if is_float(side) and side.shape == (case.rows, len(row)):  # sparse cotangents too
+                case = case.with_part(position, side * (row > NEGLIGIBLE))
+        trial = self.run(case)
         return trial.measure is None or trial.wrong > self.gross
 
     @cached_property

@@ -89,6 +89,10 @@ class Shrinker:
     # Cutting rows and columns.
 
     def _cut(self) -> None:
+        if self.case.rows > 8 and not self._keep_few("rows"):
+            # Alike rows can be cut anywhere.
+            rows = self.case.rows
+            any(self._take(self.case, "rows", np.full(rows, at)) for at in self._notable("rows"))
         self._cut_axis("rows")
         if self.case.n > 8:
             self._keep_few("n")
@@ -104,7 +108,7 @@ class Shrinker:
         seen = visible(self.space, case)
         if axis == "rows":
             peak = seen.max(axis=1)
-            found = [fault.row * by_rows, peak.argmax(), peak.argmin()]
+            found = [fault.row * by_rows, peak.argmax(), peak.argmin(), seen.min(axis=1).argmin()]
         elif axis == "n":
             row = fault.row * by_rows
             labels = [

@@ -1,0 +1,157 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pandas as pd
+import pytest
+
+SOFTMAX = """
+import numpy as np
+
+def softmax(x):
+    e = np.exp(x - {shift})
+    {extra}
+    return e / e.sum(axis=-1, keepdims=True)
+"""
+MAXIMUM = "x.max(axis=-1, keepdims=True)"
+
+
+def results(output, name):
+    block = output.split(f"\n{name}\n")[1]
+    (line, *_) = (line for line in block.splitlines() if line.startswith("  result"))
+    return [float(cell) for cell in line.split()[1:]]
+
+
+def test_explain_shows_where_a_value_is_lost(cli):
+    output = cli("explain 1000,1001").stdout
+    assert str(results(output, "naive")) == "[nan, nan]"
+    assert results(output, "stable") == pytest.approx([0.269, 0.731], abs=5e-4)
+    assert "exp overflows" in output
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [("2,1,0.1", [0.659, 0.242, 0.099]), ("-5,-5,-5,-5", [0.25] * 4), ("-inf,-.5", [0, 1])],
+)
+def test_explain_gives_the_textbook_values(cli, row, expected):
+    output = cli(f"explain {row} naive stable --dtype float64").stdout
+    for name in ("naive", "stable"):
+        assert results(output, name) == pytest.approx(expected, abs=5e-4)
+
+
+def test_compare_writes_every_file_and_fits_80_columns(cli):
+    result = cli("compare --max-n 9 --dtype float32,float16 --out here")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert max(map(len, result.stdout.splitlines())) <= 80
+    assert "Declared limits: --max-n 9" in result.stdout
+    summary = pd.read_csv("here/summary.csv")
+    assert set(summary.implementation[summary.verdict == "fail"]) == {"naive", "log-sum-exp"}
+    assert list(summary.verdict).count("pass") == 6
+    page = Path("here/report.html").read_text()
+    assert cli("report here/run.json --out again").returncode == 0
+    assert Path("again/report.html").read_text() == page
+    assert sorted(os.listdir("here")) == sorted(os.listdir("again"))
+    assert len(os.listdir("here")) == 7
+
+
+def test_list_names_ops_implementations_and_regimes(cli):
+    output = cli("list").stdout
+    assert all(word in output for word in ("attention", "log-sum-exp", "onnxruntime", "mask-start"))
+    assert max(map(len, output.splitlines())) <= 80
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("check stabel", "Did you mean 'stable'"),
+        ("check missing.py:f", "no file missing.py"),
+        ("check k.py:sofmax", "Did you mean 'softmax'"),
+        ("check broken.py:f", "Cannot import broken.py: SyntaxError"),
+        ("check k.py:softmax --op cross_entropy", "is called as f(x, labels)"),
+        ("check stable --out k.py/below", "Cannot write in k.py/below"),
+        ("compare --inputs k.py", "--inputs takes"),
+        ("check", "[tool.softfuzz]"),
+        ("explain 1,x", "'x' is not a number"),
+        ("replay k.py", "k.py is damaged"),
+    ],
+)
+def test_bad_input_gets_one_message_and_exit_2(cli, write, line, message):
+    write("k.py", SOFTMAX.format(shift=0, extra=""))
+    write("broken.py", "def f(:")
+    result = cli(line)
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert len(result.stderr.splitlines()) == 1
+    assert not Path("softfuzz-report").exists()
+
+
+def test_a_fault_outranks_an_untested_cell(cli):
+    assert cli("check online --op softmax_vjp").returncode == 2
+    assert cli("check online naive --op softmax_vjp --max-n 2 --dtype float32").returncode == 1
+
+
+def test_a_gate_goes_red_green_red_and_reports_the_fix(cli, write, monkeypatch):
+    write(
+        "pyproject.toml",
+        """
+        [tool.softfuzz]
+        baseline = "known.json"
+        max-n = 9
+        targets = [{ target = "k.py:softmax", dtype = ["float32"] }]
+        """,
+    )
+    write("k.py", SOFTMAX.format(shift=0, extra=""))
+    write("known.json", '{"format": "softfuzz baseline", "format_version": 1, "faults": []}')
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
+    assert cli("check --junit junit.xml").returncode == 1
+    assert "no-shift" in ElementTree.parse("junit.xml").find(".//failure").text
+    assert "no-shift" in Path("summary.md").read_text()
+    replayed = cli("replay softfuzz-report/run.json")
+    assert (replayed.returncode, replayed.stdout.splitlines()[0]) == (1, "Loading k.py:softmax")
+
+    assert cli("check --update-baseline").returncode == 0
+    assert cli("check --seed 7").returncode == 0
+    write("k.py", SOFTMAX.format(shift=0, extra="x *= 2"))
+    assert "FAIL  k.py:softmax  softmax  float32: overwrites x" in cli("check").stdout
+
+    write("k.py", SOFTMAX.format(shift=MAXIMUM, extra=""))
+    assert cli("replay softfuzz-report").returncode == 0
+    Path("below").mkdir()
+    monkeypatch.chdir("below")
+    fixed = cli("check")
+    assert fixed.returncode == 0
+    assert "FIXED" in fixed.stdout
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ('targets = ["stable"]\nmax-abz = 3', "Did you mean 'max-abs'"),
+        ('targets = [{ target = "stable", dtyp = "float32" }]', "Did you mean 'dtype'"),
+        ('targets = "stable"', "must be a list"),
+        ('targets = ["stable"]\nno-nan = "yes"', "true or false"),
+    ],
+)
+def test_a_bad_config_is_named(cli, write, table, message):
+    write("pyproject.toml", f"[tool.softfuzz]\n{table}")
+    result = cli("check")
+    assert result.returncode == 2
+    assert message in result.stderr
+
+
+def test_jobs_give_the_same_results(cli):
+    def cells(jobs):
+        cli(f"compare naive stable --max-n 9 --dtype float32,float64 --jobs {jobs}")
+        saved = json.loads(Path("softfuzz-report/run.json").read_text())["cells"]
+        return [cell | {"seconds": 0} for cell in saved]
+
+    assert cells(1) == cells(2)
+
+
+@pytest.mark.parametrize("module", ["softfuzz.cli.main", "softfuzz.pytest_plugin"])
+def test_starting_up_imports_nothing_heavy(module):
+    code = f"import sys, {module}; print({{'numpy', 'pandas', 'mpmath', 'hypothesis'}} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,0 +1,118 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import kernels
+import softfuzz
+
+SOFTMAX = kernels.Textbook().kernel("softmax")
+# One cell of each mutant; benchmarks/detection.py runs them all.
+SAMPLE = {mutant.variant: mutant for mutant in reversed(kernels.MUTANTS)}.values()
+
+
+@pytest.mark.parametrize("mutant", SAMPLE, ids=str)
+def test_each_mutant_gives_one_finding_with_its_cause(mutant):
+    result = softfuzz.check(mutant.kernel(), op=mutant.op, dtype=mutant.dtype)
+    (finding,) = result.findings
+    assert finding.cause == mutant.cause
+    if finding.position and not finding.before:
+        got = mutant.kernel()(*finding.inputs)
+        assert not softfuzz.judge(mutant.op, got, *finding.inputs).passed
+
+
+def test_a_size_fault_is_shrunk_to_its_first_length_and_to_runs():
+    kernel = kernels.StopsAt3000().kernel("softmax")
+    (finding,) = softfuzz.check(kernel, dtype="float32", max_n=5000).findings
+    (x,) = finding.inputs
+    assert (x.shape, finding.onset) == ((1, 3001), 3001)
+    assert len(np.unique(x)) <= 2
+
+
+def test_the_message_gives_the_input_the_truth_and_the_cause():
+    with pytest.raises(AssertionError) as raised:
+        softfuzz.assert_stable("naive", dtype="float32", max_n=4)
+    head, x, y, cause, *_ = str(raised.value).splitlines()
+    assert head == "FAIL  naive  softmax  float32: NaN where the true value is finite"
+    assert x.split() == ["x", "[[100]]"]
+    assert y.split()[2:5] == ["NaN", "true", "1"]
+    assert cause.startswith("  likely cause: no-shift.")
+
+
+@pytest.mark.parametrize(
+    ("variants", "causes"),
+    [
+        ((kernels.NoShift, kernels.Overwrites), ["no-shift", "mutated-input"]),
+        ((kernels.EpsilonInSum, kernels.NoShift), ["no-shift", "epsilon-or-clip"]),
+        ((kernels.DroppedTail, kernels.Absorbing), ["size-boundary", "offset-absorption"]),
+        ((kernels.CubicExp, kernels.IgnoresStrides), ["low-precision", "layout"]),
+        ((kernels.ShiftByMagnitude, kernels.SkipsNan), ["wrong-shift", "nan-swallowed"]),
+    ],
+)
+def test_two_faults_are_two_findings(variants, causes):
+    kernel = type("Both", variants, {})().kernel("softmax")
+    findings = softfuzz.check(kernel, dtype="float32", max_n=65).findings
+    assert [finding.cause for finding in findings] == causes
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kind", "words"),
+    [
+        (lambda x: SOFTMAX(x)[:, 0], "wrong-output", "pass --op logsumexp"),
+        (lambda x: SOFTMAX(x).astype(np.float16), "wrong-output", "returned float16"),
+        (lambda x: None, "wrong-output", "returned None"),
+        (lambda x: 1 / 0, "exception", "ZeroDivisionError"),
+        (lambda x: SOFTMAX(x) if x.shape[1] < 20 else x[99, 99, 99], "exception", "IndexError"),
+    ],
+)
+def test_failures_that_are_not_about_values(kernel, kind, words):
+    (finding,) = softfuzz.check(kernel, dtype="float32", max_n=33).findings
+    assert finding.kind == kind
+    assert words in finding.symptom
+    assert finding.inputs[0].size == (20 if words == "IndexError" else 1)
+
+
+def test_a_failure_that_cannot_be_repeated_is_still_a_fault():
+    calls = itertools.count()
+    result = softfuzz.check(lambda x: SOFTMAX(x) * (next(calls) != 40), dtype="float32", max_n=4)
+    (finding,) = result.findings
+    assert finding.cause is None
+    assert "passed when repeated" in finding.remedy
+
+
+def test_a_student_learns_which_output_is_wrong():
+    kernel = kernels.UnscaledGradient().kernel("linear_classifier")
+    (finding,) = softfuzz.check(kernel, op="linear_classifier", dtype="float64", max_n=4).findings
+    assert finding.symptom.startswith("loss is right and dW is wrong")
+    assert finding.got == pytest.approx(2 * finding.expected)
+    assert sum(array.size for array in finding.inputs) <= 6
+
+
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [
+        ("log-sum-exp", {"op": "softmax_vjp", "dtype": "bfloat16", "axis": 0}),
+        ("naive", {"op": "attention", "causal": True}),
+        ("naive", {"op": "linear_classifier"}),
+        ("k.py:ignores_strides", {"op": "logsumexp"}),
+        ("k.py:no_rescale", {"op": "attention", "max_n": 129}),
+        ("k.py:cached", {}),
+        ("k.py:additive", {"op": "masked_softmax"}),
+    ],
+)
+def test_a_snippet_reproduces_its_finding_without_softfuzz(target, options, write, run_snippet):
+    write(
+        "k.py",
+        f"""
+        import runpy
+        k = runpy.run_path({kernels.__file__!r})
+        ignores_strides = k["IgnoresStrides"]().kernel("logsumexp")
+        no_rescale = k["FlashNoRescale"]().kernel("attention")
+        cached = k["CachedMaximum"]().kernel("softmax")
+        additive = k["AdditiveMask"]().kernel("masked_softmax")
+        """,
+    )
+    finding = softfuzz.check(target, **{"dtype": "float32", "max_n": 5} | options).findings[0]
+    printed = float(run_snippet(finding))
+    assert printed == finding.got or (math.isnan(printed) and math.isnan(finding.got))
