@@ -52,7 +52,8 @@ def _table(heads: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> li
     table = [[printable(cell) for cell in row] for row in (heads, *rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     widths[0] = min(widths[0], WIDTH - sum(widths[1:]) - 2 * len(widths[1:]))
-    lines, previous = [], None
+    lines: list[str] = []
+    previous = None
     for name, *cells in table:
         label = "" if name == previous else name
         if len(label) > widths[0]:

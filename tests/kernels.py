@@ -247,6 +247,10 @@ class Absorbing(Textbook):
         return np.exp(self.log_softmax(x))
 
 
+class UnshiftedLogSum(NoShift, Absorbing):
+    pass
+
+
 class LogOfSoftmax(Textbook):
     def log_softmax(self, x):
         return np.log(self.softmax(x))
@@ -492,6 +496,7 @@ _FAULTS = {
     "no-shift": {
         NoShift: "softmax:f16 logsumexp:f32 cross_entropy:f64 softmax_vjp:bf16 attention:f32 "
         "linear_classifier:f64",
+        UnshiftedLogSum: "softmax:f32 cross_entropy_grad:bf16",
         NoShiftInDouble: "log_softmax:f32",
     },
     "wrong-shift": {

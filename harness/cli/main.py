@@ -25,7 +25,8 @@ _OPTIONS: dict[str, tuple[str | None, str]] = {
     "op": ("OP[,OP]", "What the target computes; see `softfuzz list`.  [default: softmax]"),
     "dtype": (
         "D[,D]",
-        "float64, float32, float16 or bfloat16.  [default: float32,float64 in check; all four otherwise]",
+        "float64, float32, float16 or bfloat16.  [default: float32,float64 in check, all four "
+        "in compare, float32 in explain]",
     ),
     "grade": ("GRADE", "stable, or accurate for tiny results too.  [default: stable]"),
     "seed": ("N", "One seed gives one result.  [default: 0]"),

@@ -15,6 +15,7 @@ from ..implementations.isolation import Kernels
 from ..reports import messages, terminal
 from ..reports.files import check_writable
 from ..reports.report import Report
+from ..reports.text import printable
 from ..running.baseline import open_baseline, update_baseline
 from ..running.config import read_config
 from ..running.job import Job
@@ -96,4 +97,4 @@ def _write(run: Run, out: str, junit: str | None) -> None:
     if junit:
         report.write_junit(junit)
     report.add_to_github_summary()
-    show([messages.printable(f"Report: {os.path.join(out, 'report.html')}")])
+    show([printable(f"Report: {os.path.join(out, 'report.html')}")])

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from .errors import choose
 
 Array: TypeAlias = NDArray[Any]
+Floats: TypeAlias = NDArray[np.floating]
 
 
 @dataclass(frozen=True)

@@ -161,9 +161,10 @@ def _of_type(kind: type) -> Callable[[Any], Any]:
     return read
 
 
-_SWITCH = (_of_type(bool), "true or false")
+_Reader = tuple[Callable[[Any], Any], str]  # and the rule that it holds a value to
+_SWITCH: _Reader = (_of_type(bool), "true or false")
 _DURATION = (_seconds, "a duration such as 30, 90s, 10m or 2h")
-_READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+_READERS: dict[str, _Reader] = {
     "op": (_each(lambda op: choose("op", op, SIGNATURES)), "one op or more"),
     "dtype": (_each(lambda dtype: format_of(dtype).name), "one dtype or more"),
     "grade": (lambda grade: choose("grade", grade, GRADES), "a grade"),
@@ -179,4 +180,5 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "max_abs": (_positive, "a finite number above 0"),
     "max_n": (_whole_number(1, LONGEST_ROW), f"a length from 1 to {LONGEST_ROW}"),
     "n": (_each(_whole_number(1, LONGEST_ROW)), f"one length or more, from 1 to {LONGEST_ROW}"),
-} | dict.fromkeys(("grad", "rowwise", "causal", "no_masks", "no_nan", "in_place"), _SWITCH)
+    **dict.fromkeys(("grad", "rowwise", "causal", "no_masks", "no_nan", "in_place"), _SWITCH),
+}

@@ -82,8 +82,11 @@ def _split(text: str) -> list[Line]:
         for number, line in enumerate(text.splitlines(), 1)
         if line.strip() and not re.match(r"\s*#(?![A-Z]+[/!?])|sep=.$", line)
     ]
-    last = numbered[-1][1] if numbered else ""
-    delimiter = next((mark for mark in ";\t|," if mark in last.strip()), " ")
+    data = [line for _, line in numbered if re.search("[0-9]", line)]
+    common = (
+        mark for mark in ";\t|," if 2 * sum(mark in line.strip() for line in data) >= len(data)
+    )
+    delimiter = next(common, " ")
     lines = []
     for number, line in numbered:
         (cells,) = csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True)

@@ -53,7 +53,7 @@ class Judge:
     def measure(self, arguments: Arrays, values: Sequence[Array], depth: Depth) -> Measure:
         return _join([measure for (measure,) in self.pieces(arguments, [values], depth)])
 
-    def _tiers(self, depth: Depth) -> list[Callable[[Arrays], list[Expectation]]]:
+    def _tiers(self, depth: Depth) -> Sequence[Callable[[Arrays], list[Expectation]]]:
         exact = functools.partial(expect_exactly, self.op, self.format, self.grade)
         fast = [
             functools.partial(expect, self.op, self.format, self.grade, tier=tier)

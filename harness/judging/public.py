@@ -100,7 +100,10 @@ def _arrays(op: Op, arguments: Sequence[ArrayLike]) -> Arrays:
         raise UsageError(f"{op.name} takes ({', '.join(names)}), but got {len(arguments)} arrays.")
     arrays = []
     for name, argument in zip(names, arguments, strict=True):
-        array = as_array(argument)
+        try:
+            array = as_array(argument)
+        except ValueError as error:
+            raise UsageError(f"{name} of {op.name} is not an array: {error}") from None
         kind = {"labels": "iu", "keep": "b"}.get(name)
         if kind is None and array.dtype.kind in "iub":
             array = array.astype(np.float64)

@@ -4,7 +4,7 @@ from ..core.errors import choose
 from . import attention, classifier, forward, gradients, losses
 from .op import Op
 
-OPS = {
+OPS: dict[str, Op] = {
     op.name: op
     for module in (forward, losses, gradients, classifier, attention)
     for op in module.OPS

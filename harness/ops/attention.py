@@ -38,7 +38,7 @@ def attention(rows: Rows, budget: Budget, q: Array, k: Array, v: Array) -> list[
 
     def mass(error: Array) -> Array:
         worst = np.abs(error) == np.abs(error).max(axis=-1, keepdims=True)
-        return np.multiply(worst, np.abs(row_sum(error)) / MASS_ALLOWANCE)
+        return np.where(worst, np.abs(row_sum(error)) / MASS_ALLOWANCE, 0)
 
     one_hot = v.min() >= 0 and (row_sum(v) == 1).all()
     # The oracle's own rounding of a dot product is amplified by its size.
@@ -90,7 +90,8 @@ def _parts(q: Array, k: Array, v: Array) -> Arrays:
 def _recipe(case: Case) -> str:
     batch, heads, queries, keys = _by_head(case.x).shape
     return f"""\
-eye, columns = np.eye(64, dtype=scores.dtype), np.arange({queries}) * {min(queries, 64)} // {queries}
+eye = np.eye(64, dtype=scores.dtype)
+columns = np.arange({queries}) * {min(queries, 64)} // {queries}
 q = np.tile(8 * eye[columns], ({batch}, {heads}, 1, 1))
 k = np.zeros(({batch}, {heads}, {keys}, 64), scores.dtype)
 k[..., columns] = scores.reshape({batch}, {heads}, {queries}, {keys}).swapaxes(2, 3)

@@ -1,22 +1,23 @@
 """The error that a sound kernel may make. docs/budget.md gives the formulas, with these symbols."""
 
+import math
 from functools import cached_property
 
 import numpy as np
 
-from ..core.dtypes import Array, Format
+from ..core.dtypes import Floats, Format
 from ..oracle.rows import Rows
 
 # Past this gap a probability is zero in every dtype, whatever the error in its exponent.
 DEAD_GAP = 850.0
 
 
-def row_sum(values: Array) -> Array:
-    total: Array = values.sum(axis=-1, keepdims=True)
+def row_sum(values: Floats) -> Floats:
+    total: Floats = values.sum(axis=-1, keepdims=True)
     return total
 
 
-def _expm1(small: Array) -> Array:
+def _expm1(small: Floats) -> Floats:
     """Two terms are plenty for a budget, and far quicker."""
     return small * (1 + 0.5 * small) if small.max() < 2.0**-9 else np.expm1(small)
 
@@ -39,77 +40,78 @@ class Budget:
         self.last = 2 * self.unit + 2 * self.work_unit  # R: the last operation and rounding
         self.fast_log = 6 * self.sum_unit if self.stable else 0.0  # λ
         others = rows.others.rough
-        self.top_p = 1 / (1 + others)
-        self.q = others * self.top_p
-        self.log_sum = np.log1p(others)  # L
+        self.top_p: Floats = 1 / (1 + others)
+        self.q: Floats = others * self.top_p
+        self.log_sum: Floats = np.log1p(others)  # L
 
     @cached_property
     def accurate(self) -> "Budget":
         return Budget(self.rows, self.format, "accurate")
 
     @property
-    def p(self) -> Array:
+    def p(self) -> Floats:
         return self.rows.p.rough
 
     @cached_property
-    def _slip(self) -> Array:
+    def _slip(self) -> Floats:
         """How far the rounding of x − max moves each exponent: θ less ε."""
         slip = self.rows.gap.rough.clip(0, DEAD_GAP)
         slip *= 4 * self.work_unit
         return slip
 
     @cached_property
-    def _first_order_drift(self) -> Array:
-        return np.multiply(self.p, self._slip)
+    def _first_order_drift(self) -> Floats:
+        return self.p * self._slip
 
     @cached_property
-    def _drift(self) -> Array:
+    def _drift(self) -> Floats:
         """p·expm1(slip). Only a 16-bit slip is large enough to need more than the first order."""
         if self.work_unit == self.sum_unit:
             return self._first_order_drift
-        return np.multiply(self.p, np.exp(self._slip.astype(np.float32)) - 1)
+        growth: Floats = np.exp(self._slip.astype(np.float32))
+        return self.p * (growth - 1)
 
-    def summing(self, terms: Array, total: Array | None = None) -> Array:
+    def summing(self, terms: Floats, total: Floats | None = None) -> Floats:
         """E: an addition loses no more than one rounding of the total, nor than its addend."""
         total = row_sum(terms) if total is None else total
         return self._pairwise(2 * row_sum(np.minimum(terms, self.sum_unit * total)), total, terms)
 
-    def _pairwise(self, error: Array, total: Array, terms: Array) -> Array:
+    def _pairwise(self, error: Floats, total: Floats, terms: Floats) -> Floats:
         if self.stable:
             return error
-        return np.minimum(error, (16 + np.log2(terms.shape[-1])) * self.sum_unit * total)
+        return error.clip(0, (16 + math.log2(terms.shape[-1])) * self.sum_unit * total)
 
     @cached_property
-    def normaliser(self) -> Array:
+    def normaliser(self) -> Floats:
         """ρ: the relative error of the sum of exponentials."""
         q = self.q
-        exponentials: Array = row_sum(self._first_order_drift) + self.call * q
+        exponentials: Floats = row_sum(self._first_order_drift) + self.call * q
         rounding = self.sum_unit if self.stable else self.sum_unit * q
         # The maximum is no addend, so take its share out again.
         added = row_sum(self.p.clip(0, rounding)) - np.minimum(self.top_p, rounding)
         summing = self._pairwise(2 * np.abs(added), q, self.p)
-        return np.add(exponentials, summing + self.call * self.stable)
+        return exponentials + (summing + self.call * self.stable)
 
-    def _scaled(self, relative: Array, scale: Array | float = 1.0) -> Array:
+    def _scaled(self, relative: Floats, scale: Floats | float = 1.0) -> Floats:
         """scale·p·expm1(θ + relative), but for the maximum, whose θ is 0."""
         shared = _expm1(relative + self.call) * scale
-        error: Array = self._drift * (shared + scale)
+        error: Floats = self._drift * (shared + scale)
         error += self.p * shared
         return error
 
-    def probability(self, extra: Array | float = 0.0) -> Array:
+    def probability(self, extra: Floats | float = 0.0) -> Floats:
         relative = self.normaliser + (self.last + extra)
         error = self._scaled(relative)
         self.rows.top.set(error, self.top_p * _expm1(relative))
         return error
 
     @cached_property
-    def saved_probability(self) -> Array:
+    def saved_probability(self) -> Floats:
         """e: inside a gradient, p may be rebuilt from a saved log p."""
         return self.probability(4 * self.work_unit * self.log_sum + self.fast_log)
 
     @cached_property
-    def lost(self) -> Array | float:
+    def lost(self) -> Floats | float:
         """The mass that underflow can take from q, which only the accurate grade would notice."""
         if self.stable:
             return 0.0
@@ -118,25 +120,25 @@ class Budget:
         return row_sum(lost)
 
     @cached_property
-    def rest(self) -> Array:
+    def rest(self) -> Floats:
         """The error of q, when it is formed from the other terms."""
-        return np.add(self.normaliser + self.last * self.q, self.lost)
+        return self.normaliser + self.last * self.q + self.lost
 
     @cached_property
-    def log_total(self) -> Array:
+    def log_total(self) -> Floats:
         fixed = self.fast_log + self.floor + self.lost
-        return np.add(self.normaliser + self.call * self.log_sum, fixed)
+        return np.asarray(self.normaliser + self.call * self.log_sum + fixed)
 
-    def rounded(self, values: Array) -> Array:
+    def rounded(self, values: Floats) -> Floats:
         """R times values that are not negative; an infinity counts as the largest float."""
         return self.last * values.clip(0, np.finfo(np.float64).max)
 
-    def surprisal(self, values: Array) -> Array:
+    def surprisal(self, values: Floats) -> Floats:
         error = self.rounded(values)
         error += self.log_total
         return error
 
-    def probability_shape(self, error: Array) -> Array:
+    def probability_shape(self, error: Floats) -> Floats:
         """The share of budget used once the normaliser's error, common to the row, is removed."""
         top_p = self.top_p
         common = self.rows.top.of(error) / top_p
@@ -144,23 +146,24 @@ class Budget:
         relative = self.floor / ((1 + common) * top_p) + (logged + (self.call + 2 * self.last))
         allowed = self._scaled(relative, 1 + common)
         allowed += self.floor
-        residual: Array = self.p * common
+        residual: Floats = self.p * common
         residual -= error
         np.abs(residual, out=residual)
         residual /= allowed
         return residual
 
-    def log_shape(self, error: Array) -> Array:
+    def log_shape(self, error: Floats) -> Floats:
         """The same for log-probabilities, where the common error is a term."""
         common = self.rows.top.of(error)
         allowed = self.rounded(self.rows.gap.rough)
         allowed += 2 * self.last * np.abs(common - self.log_sum) + 2 * self.floor
-        return np.divide(np.abs(error - common), allowed)
+        return np.asarray(np.abs(error - common) / allowed)
 
-    def spread(self, moves: Array) -> Array:
+    def spread(self, moves: Floats) -> Floats:
         """The most that the log of the normaliser grows when each score moves this far."""
-        return np.minimum(np.log1p(row_sum(self.grown(moves))), moves.max(axis=-1, keepdims=True))
+        growth = np.log1p(row_sum(self.grown(moves)))
+        return np.asarray(np.minimum(growth, moves.max(axis=-1, keepdims=True)))
 
-    def grown(self, moves: Array) -> Array:
+    def grown(self, moves: Floats) -> Floats:
         """p·expm1(moves), with no 0 × inf."""
-        return np.multiply(np.exp(moves - self.rows.surprisal.rough), -np.expm1(-moves))
+        return np.asarray(np.exp(moves - self.rows.surprisal.rough) * -np.expm1(-moves))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.dtypes import Array, Format
+from ..core.dtypes import Array, Floats, Format
 
 # Slicing a pool of normal values costs nothing; drawing them would cost as much as judging them.
 POOL_SIZE = 2**18
@@ -32,7 +32,7 @@ class Draw:
     def columns(self) -> Array:
         return np.arange(self.n)
 
-    def noise(self) -> Array:
+    def noise(self) -> Floats:
         """Standard normal values, read-only."""
         size = self.rows * self.n
         if size > POOL_SIZE * 3 // 4:
@@ -40,17 +40,17 @@ class Draw:
         start = self.rng.integers(POOL_SIZE - size)
         return _pool()[start : start + size].reshape(self.rows, self.n)
 
-    def uniform(self, low: float, high: float) -> Array:
+    def uniform(self, low: float, high: float) -> Floats:
         return self.rng.uniform(low, high, (self.rows, 1))
 
-    def between(self, low: float, high: float) -> Array:
+    def between(self, low: float, high: float) -> Floats:
         """Log-uniform."""
         return np.exp(self.uniform(np.log(low), np.log(high)))
 
     def among(self, values: Sequence[float] | Array) -> Array:
         return np.asarray(values)[self.rng.integers(len(values), size=(self.rows, 1))]
 
-    def sign(self) -> Array:
+    def sign(self) -> Floats:
         return self.among((-1.0, 1.0))
 
     def position(self) -> Array:
@@ -61,7 +61,7 @@ class Draw:
         powers = (self.n - 1).bit_length()
         if not powers:
             return np.zeros((self.rows, 1), int)
-        return 2 ** self.rng.integers(powers, size=(self.rows, 2)).max(axis=1, keepdims=True)
+        return np.asarray(2 ** self.rng.integers(powers, size=(self.rows, 2)).max(1, keepdims=True))
 
     def full(self, values: Array | float) -> Array:
         return np.full((self.rows, self.n), values, np.float64)

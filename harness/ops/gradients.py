@@ -100,7 +100,7 @@ def log_softmax_vjp(rows: Rows, budget: Budget, x: Array, g: Array) -> list[Clai
         """The error of p times a total of cotangents."""
         summing = budget.summing(sizes) + row_sum(flushed(sizes))
         summing += 2 * budget.work_unit * np.abs(total)
-        return np.add((slip + budget.floor) * (np.abs(total) + summing), p * summing)
+        return np.asarray((slip + budget.floor) * (np.abs(total) + summing) + p * summing)
 
     accurate = budget.accurate
     top_slip = rows.top.of(accurate.saved_probability)

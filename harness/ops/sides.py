@@ -85,7 +85,7 @@ _MASKS: tuple[Callable[[Draw], Array], ...] = (
 
 
 def _draw_keep(draw: Draw, x: Array) -> Array:
-    keep = _mix(draw, _MASKS) != 0
+    keep = _mix(draw, _MASKS).astype(bool)
     rows, highest = np.arange(draw.rows), winner(x)
     # Hide the maximum in half of the rows. Each row keeps its lowest logit, if it has one.
     keep[rows, highest] &= draw.among((0, 1))[:, 0] == 1

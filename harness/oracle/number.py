@@ -22,7 +22,7 @@ class Index:
     def of(self, table: Array) -> Array:
         """The entries, as a column."""
         order: Literal["C", "F"] = "F" if table.flags.f_contiguous else "C"
-        return table.ravel(order)[self._flat[order]]
+        return np.asarray(table.ravel(order)[self._flat[order]])
 
     def set(self, table: Array, values: Array | float) -> None:
         """The table must be contiguous in one order or the other."""

@@ -47,7 +47,7 @@ class Pair(Number):
         if self.lifted is not None:
             return None
         # Past a gap of 1500, no float64 cotangent lifts a probability back into range.
-        faint = ((gap > 680) & (gap < 1500)).any(axis=-1, keepdims=True)
+        faint = np.asarray(((gap > 680) & (gap < 1500)).any(axis=-1, keepdims=True))
         risk: Array = (np.abs(self.high) < 2.0**-1000) & (self.high != 0)
         return risk | (faint if len(faint) == len(risk) else faint.any())
 
@@ -105,7 +105,7 @@ class Pair(Number):
 
     def sqrt(self) -> "Pair":
         guess = Pair(np.sqrt(self.high))
-        return guess + (self - guess * guess).high / (2 * guess.high)
+        return guess + Pair((self - guess * guess).high / (2 * guess.high))
 
     def log1p(self) -> "Pair":
         guess = Pair(np.log1p(self.high))
@@ -119,7 +119,7 @@ class Pair(Number):
         return newton.where(small, self - self * self * 0.5 + cubic)
 
     def decay(self) -> "Pair":
-        """Split the exponent into a multiple of ln 2 / 1024, which is looked up, and a remainder."""
+        """Split the exponent into a multiple of ln 2 / 1024, to look up, and a remainder."""
         heads, tails, (step_head, step_tail) = _tables()
         gap = self.high.clip(-1.0, WIDEST_GAP)
         steps = np.rint(gap * (-1 / (step_head + step_tail)))

@@ -97,7 +97,8 @@ class Precise(Number):
 
     def total(self) -> "Precise":
         seen: dict[bytes, int] = {}
-        totals, codes = [], []
+        totals: list[Any] = []
+        codes = []
         for row in self.codes.reshape(-1, self.codes.shape[-1]):
             code = seen.setdefault(row.tobytes(), len(seen))
             if code == len(totals):

@@ -92,8 +92,7 @@ def _findings(
     task: Task, hunt: Hunt, stale: Trial | None, known: Sequence[Known]
 ) -> tuple[Finding, ...]:
     bench, settings, triage = hunt.bench, task.spec.settings, Triage(hunt.bench)
-    for entry in known:
-        triage.recall(restored(bench.space.op, entry.arguments, entry.before), entry)
+    triage.recall((restored(bench.space.op, each.arguments, each.before), each) for each in known)
     if stale:
         triage.shrink(stale, next(kind for kind in VALUE_KINDS if kind in stale.faults), "state")
     triage.sort(hunt.suspects.values())

@@ -29,10 +29,9 @@ class Tally:
     def group(self, regime: str, n: int) -> int:
         index = self.groups.setdefault((regime, n), len(self.groups))
         if index == len(self.histograms):
-            self.counts, self.worst = (
-                np.hstack([a, np.zeros_like(a)]) for a in (self.counts, self.worst)
-            )
-            self.histograms = np.vstack([self.histograms, np.zeros_like(self.histograms)])
+            self.counts = np.pad(self.counts, ((0, 0), (0, index)))
+            self.worst = np.pad(self.worst, ((0, 0), (0, index)))
+            self.histograms = np.pad(self.histograms, ((0, index), (0, 0)))
         return index
 
     def add(self, measure: Measure, groups: Array, rows_each: int) -> Array:

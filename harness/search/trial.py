@@ -83,6 +83,7 @@ class Bench:
         self.judge = Judge(space.op, space.format, grade)
         self.previous: Case | None = None
         self.lost_seconds = 0.0
+        self.floor = 1.0  # triage raises this, to look past the inaccuracy that it has explained
 
     @property
     def exhausted(self) -> bool:
@@ -137,5 +138,6 @@ class Bench:
         if measure.used.max() > 1:
             for kind, used in failures(measure).items():
                 row, column = divmod(int(used.argmax()), used.shape[1])
-                faults[kind] = Fault(float(used[row, column]), row, column)
+                if kind != "inaccurate" or used[row, column] > self.floor:
+                    faults[kind] = Fault(float(used[row, column]), row, column)
         return Trial(case, outcome, measure, faults)

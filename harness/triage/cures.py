@@ -80,16 +80,13 @@ def calmed(space: Space, case: Case) -> Case:
     return case
 
 
+def in_range(space: Space, case: Case) -> Case:
+    """Every value of a size that no dtype has trouble with."""
+    return calmed(space, narrowed(space, recentred(space, case)))
+
+
 def ordinary(space: Space, case: Case) -> Case:
-    """Every trigger but size taken out."""
-    for cure in (
-        contiguous,
-        without_nan,
-        without_infinite_rows,
-        unmasked,
-        recentred,
-        narrowed,
-        calmed,
-    ):
+    """Every trigger among the values taken out."""
+    for cure in (without_nan, without_infinite_rows, unmasked, in_range):
         case = cure(space, case)
     return case

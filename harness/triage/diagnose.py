@@ -82,7 +82,7 @@ def _special_rows(probes: Probes) -> str | None:
         if probes.kind == "special-value":
             return "nan-swallowed"
         # It harms a healthy row, as a maximum taken over the whole batch does.
-        return "wrong-shift" if probes.rows([[0, 0], [DEEP_GAP, 0]]).wrong else UNKNOWN
+        return "wrong-shift" if probes.rows([[0.0, 0.0], [DEEP_GAP, 0.0]]).wrong else UNKNOWN
     return None
 
 
@@ -114,9 +114,12 @@ def _length(probes: Probes) -> str | None:
 def _sums_in_16_bits(probes: Probes) -> bool:
     """Flat rows are right while their sum is exact in 16 bits, and wrong once it is not."""
     n, flat = probes.case.n, probes.flat
+    if probes.space.n.only:  # no other length to compare with, but a sum of few terms
+        return n > SHORT and bool(flat(n).wrong) and probes.row(0, *[-50] * (n - 1)).sound
     if all(flat(short).sound for short in (3, 7)):
         lengths = (257, 2049, 4099, 65537) if n <= SHORT else (n, 2 * n + 1, 4099)
-        return any(flat(length).wrong for length in lengths)
+        wrong = next((length for length in lengths if flat(length).wrong), None)
+        return wrong is not None and not any(map(probes.breaks, probes.sparse(wrong)))
     return flat(4).sound and flat(8192).wrong > probes.gross / 100 > flat(3).wrong * 10
 
 
@@ -125,7 +128,8 @@ def _overflows_in_16_bits(probes: Probes) -> bool:
     sides = [wide(part) for part in probes.case.parts[1:] if part.shape == probes.case.x.shape]
     total = max((np.abs(side).sum(axis=1).max() for side in sides), default=0)
     large = FORMATS["float16"].largest < total < 1e30
-    return large and probes.kind == "nonfinite" and probes.cured_by(cures.calmed)
+    calm = cures.calmed(probes.space, probes.case)
+    return large and probes.kind == "nonfinite" and not _nonfinite(probes.run(calm))
 
 
 def _batch(probes: Probes) -> str | None:
@@ -152,9 +156,15 @@ def _offset(probes: Probes) -> str | None:
     if abs(peak) < 8 or not probes.cured_by(cures.recentred):
         return None
     high = min(30000, probes.space.max_abs or math.inf)
-    if _nonfinite(row(high, high)) and row(-high, -high).wrong:
-        raw = any(_nonfinite(row(1.03 * c)) and not _nonfinite(row(0.9 * c)) for c in OVERFLOWS)
-        return "no-shift" if raw or probes.space.n.only or high < 30000 else "wrong-shift"
+    ends = row(high, high), row(-high, -high)
+    if all(end.wrong > probes.gross for end in ends) and any(map(_nonfinite, ends)):
+        edges = ((row(0.9 * c, 0.9 * c), row(1.03 * c, 1.03 * c)) for c in OVERFLOWS)
+        if probes.space.n.only or any(
+            under.wrong < probes.gross < over.wrong for under, over in edges
+        ):
+            return "no-shift"
+        if all(map(_nonfinite, ends)):
+            return "no-shift" if high < 30000 else "wrong-shift"
     # A power of two, which no narrower type would round.
     size = 2.0 ** min(math.frexp(max(abs(peak), 64 / format.unit))[1], 1023)
     far = math.copysign(max(size, abs(peak)), peak)
@@ -162,13 +172,13 @@ def _offset(probes: Probes) -> str | None:
     if not ties.wrong:
         apart = row(far / 2, far) if abs(far) < format.largest else row(peak / 2, peak)
         return None if _nonfinite(apart) else "epsilon-or-clip" if apart.wrong else UNKNOWN
-    both_signs = row(-far, -far).wrong
+    mirrored = row(-far, -far)
     vanished = ties.measure and not ties.measure.got.any() and not probes.op.logarithmic
     if _nonfinite(ties) or vanished:
-        return (_narrower_type(probes) or UNKNOWN) if both_signs else "wrong-shift"
+        return (_narrower_type(probes) or UNKNOWN) if _nonfinite(mirrored) else "wrong-shift"
     # A lone logit has log(sum) = 0, so there is nothing to absorb.
     lone = probes.space.n.only or row(far).sound
-    return "offset-absorption" if both_signs and lone else "epsilon-or-clip"
+    return "offset-absorption" if mirrored.wrong and lone else "epsilon-or-clip"
 
 
 def _narrower_type(probes: Probes) -> str | None:
@@ -185,11 +195,7 @@ def _lost_to_a_gap(probes: Probes) -> str | None:
     row = probes.row
     if probes.kind == "nonfinite" and _overflows_in_16_bits(probes):
         return "narrow-accumulator"
-    if not probes.cured_by(
-        lambda space, case: cures.narrowed(
-            space, cures.recentred(space, cures.unmasked(space, case))
-        )
-    ):
+    if not probes.cured_by(cures.ordinary):
         return None
     falling, rising = (
         [_nonfinite(row(*[0, -gap][::order])) for gap in (DEEP_GAP, 3001, 30000)]
@@ -218,9 +224,9 @@ def _inaccuracy(probes: Probes) -> str | None:
     if probes.kind == "nonfinite" or any(map(_wild, everyday)):
         return None
     deep, deeper = row(0, -DEEP_GAP), row(0, -2 * DEEP_GAP)
-    if deep.wrong and deep.measure and deeper.measure:
-        if np.array_equal(deep.measure.got, deeper.measure.got):
-            return "epsilon-or-clip"  # a floor under the result
+    floors = [trial.measure.got for trial in (deep, deeper) if trial.wrong and trial.measure]
+    if len(floors) == 2 and np.array_equal(floors[0], floors[1]):
+        return "epsilon-or-clip"  # a floor under the result
     if _fades_with_length(probes):
         return "epsilon-or-clip"
     needs_gap = all(trial.sound for trial in everyday) and probes.cured_by(cures.narrowed)

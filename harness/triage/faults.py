@@ -24,6 +24,7 @@ from .probes import Probes, gross
 from .shrink import Shrinker
 
 MOST_SHRINKS = 12  # in one cell
+CHEAP = 2**13  # elements
 GROWTH = 10  # a known fault whose error grows more than this is news
 SIZE_CAUSES = ("size-boundary", "narrow-accumulator")
 # Faults with one narrow trigger, which cannot explain a failure that lacks it.
@@ -70,6 +71,8 @@ class Found:
         if kind not in VALUE_KINDS or self.kind not in VALUE_KINDS:
             return False
         if self.everywhere or self.cause == "low-precision":
+            if kind == "special-value" and cause == "masking":
+                return True  # an epsilon or an approximate exp turns an infinity into a number
             return cause is None or cause in LOOKALIKES.get(self.cause or "", ())
         return cause is None and self.cause not in STRUCTURAL and self._covers(kind)
 
@@ -83,7 +86,6 @@ class Triage:
         self.found: list[Found] = []
         self.fences: list[tuple[str, cures.Cure]] = []
         self.closed: set[str] = set()  # kinds that are wholly explained
-        self.floor = 1.0  # inaccuracy up to this share of the budget is explained
         self.shrinks = 0
 
     def sort(self, suspects: Iterable[Suspect]) -> None:
@@ -103,30 +105,31 @@ class Triage:
                 continue
             if suspect.row is not None and suspect.case.rows > 1:
                 alone = self.bench.space.op.take(suspect.case, "rows", np.array([suspect.row]))
-                if self._pursue(suspect, [alone]) or not _same(
-                    self._fenced(alone, suspect.kind), alone
-                ):
+                if self._pursue(suspect, [alone]):
+                    continue
+                # If a fence changed the row, that is likely why it passed; but a cheap batch, or
+                # one that it left alone, may need the other rows to fail.
+                untouched = _same(self._fenced(alone, suspect.kind), alone)
+                if not (untouched or suspect.case.layouts or suspect.case.x.size < CHEAP):
                     continue
             if (key := (id(suspect.case), suspect.kind)) not in tried:
                 tried.add(key)
                 if not self._pursue(suspect, self._in_context(suspect)) and not self.found:
                     self._unrepeatable(suspect)
 
-    def recall(self, case: Case, known: Known) -> None:
-        """Replay a baseline's input. If it still fails in the same way, it is that fault."""
-        fair = self.bench.space.fit(case)
-        trial = (
-            self.bench.attempt(case) if _same(replace(fair, layouts=case.layouts), case) else None
-        )
-        if trial and known.kind in trial.faults:
-            grown = trial.faults[known.kind].used > GROWTH * known.budget_used
-            sized = known.cause in SIZE_CAUSES
-            onset = self._onset(trial, known.kind) if sized else None
-            confirmed = self.bench.judged(case, trial.outcome, "confirm")
-            self.found.append(
-                Found(known.kind, known.cause, confirmed, trial, "the baseline", onset, grown=grown)
-            )
-            self._fence(Probes(self.bench, trial, known.kind), known.cause, onset)
+    def recall(self, entries: Iterable[tuple[Case, Known]]) -> None:
+        """Replay a baseline's inputs. One that still fails in the same way is still that fault."""
+        bench, failing = self.bench, []
+        for case, known in entries:  # all before any fence, which could hide one
+            fair = _same(replace(bench.space.fit(case), layouts=case.layouts), case)
+            if fair and known.kind in (trial := bench.attempt(case, "confirm")).faults:
+                grown = trial.faults[known.kind].used > GROWTH * known.budget_used
+                onset = self._onset(trial, known.kind) if known.cause in SIZE_CAUSES else None
+                found = Found(known.kind, known.cause, trial, trial, "baseline", onset, grown=grown)
+                failing.append(found)
+        self.found += failing
+        for found in failing:
+            self._fence(Probes(bench, found.trial, found.kind), found.cause, found.onset)
 
     def _in_context(self, suspect: Suspect) -> Iterator[Case]:
         yield suspect.case
@@ -139,13 +142,6 @@ class Triage:
                 case = cure(self.bench.space, case)
         return self.bench.space.fit(case)
 
-    def _floor(self, kind: str) -> float:
-        if kind != "inaccurate":
-            return 1.0
-        # Beside a fault of rounding or range, a faint error is its edge and not another fault.
-        beside = any(f.kind in VALUE_KINDS and f.cause not in STRUCTURAL for f in self.found)
-        return max(self.floor, PLAIN if beside else 1.0)
-
     def _pursue(self, suspect: Suspect, cases: Iterable[Case]) -> bool:
         """Shrink the first of the cases that fails, until the fences stop it. Did any fail?"""
         kind, failed = suspect.kind, False
@@ -156,7 +152,7 @@ class Triage:
                     trial = self.bench.judged(fenced, suspect.outcome)  # too slow to repeat
                 else:
                     trial = self.bench.attempt(fenced)
-                if kind not in trial.faults or trial.faults[kind].used <= self._floor(kind):
+                if kind not in trial.faults:
                     break
                 failed = True
                 if not self.shrink(trial, kind, suspect.origin):
@@ -167,9 +163,7 @@ class Triage:
 
     def shrink(self, trial: Trial, kind: str, origin: str) -> bool:
         self.shrinks += 1
-        shrinker = Shrinker(
-            self.bench, lambda case: self._fenced(case, kind), kind, self._floor(kind)
-        )
+        shrinker = Shrinker(self.bench, lambda case: self._fenced(case, kind), kind)
         if trial.case.before and not self.bench.attempt(replace(trial.case, before=None)).sound:
             self.closed.update(VALUE_KINDS)  # its state is spoilt for good
             return self.admit(trial, kind, origin)
@@ -210,7 +204,7 @@ class Triage:
         unshrunk: Trial | None = None,
         onset: int | None = None,
     ) -> bool:
-        """Confirm a failure with mpmath, record it unless it is a known fault again, and fence it."""
+        """Confirm a failure with mpmath, record it unless it is an earlier fault, and fence it."""
         confirmed = self.bench.judged(trial.case, trial.outcome, "confirm")
         if kind not in confirmed.faults:
             return False
@@ -246,6 +240,9 @@ class Triage:
 
     def _fence(self, probes: Probes, cause: str | None, onset: int | None) -> None:
         kind = probes.kind
+        if kind in VALUE_KINDS and cause not in STRUCTURAL:
+            # Beside a fault of rounding or range, a faint error is its edge and not another fault.
+            self.bench.floor = max(self.bench.floor, min(PLAIN, probes.trial.wrong * 0.99))
         if cause == "stale-state":
             return  # every attempt starts afresh already
         if kind == "mutated-input" or self.bench.exhausted:
@@ -259,13 +256,12 @@ class Triage:
         elif kind != "inaccurate" or cause is None:
             self.closed.update(VALUE_KINDS)
         else:
-            self.floor = max(
-                gross(self.bench.space.format), 10 * probes.trial.wrong, 10 * self.floor
-            )
+            self.bench.floor = max(gross(self.bench.space.format), 10 * probes.trial.wrong)
             self.found = [
                 replace(f, everywhere=True) if f.cause == cause else f for f in self.found
             ]
-            self.fences.append((kind, cures.ordinary))
+            if cause != "epsilon-or-clip":  # a narrow type has a narrow range too
+                self.fences.append((kind, cures.in_range))
 
     def _cure(self, probes: Probes, cause: str | None) -> cures.Cure | None:
         """The least change that takes this fault's trigger away."""

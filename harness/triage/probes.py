@@ -62,7 +62,7 @@ class Probes:
             row[0], row[min(column, n - 1)] = 0, 2
             yield row
 
-    def _breaks(self, row: Array) -> bool:
+    def breaks(self, row: Array) -> bool:
         case = self.space.plain(row)
         for position, side in enumerate(case.parts[1:], 1):
             if is_float(side) and side.shape == (case.rows, len(row)):  # sparse cotangents too
@@ -76,10 +76,10 @@ class Probes:
         broken: list[bool] | None = None
         for n in (self.case.n - 1, *POWERS):
             if 1 < n != self.case.n and self.passes_at("n", n):
-                broken = broken or [self._breaks(row) for row in self.sparse(self.case.n)]
+                broken = broken or [self.breaks(row) for row in self.sparse(self.case.n)]
                 if not any(broken):
                     return None
-                if not all(map(self._breaks, itertools.compress(self.sparse(n), broken))):
+                if not all(map(self.breaks, itertools.compress(self.sparse(n), broken))):
                     return n
         return None
 
@@ -88,8 +88,8 @@ class Probes:
         """A number of rows, above 1, at which the case passes."""
         case = self.case
         for rows in (case.rows - 1, *(rows for rows in POWERS[:8] if rows * case.n < 2**16)):
-            if 1 < rows != case.rows and self.passes_at("rows", rows):
-                # The case's own rows are alike, and may pass by symmetry.
-                if self.rows(np.sin(np.arange(rows * max(case.n, 2))).reshape(rows, -1)).sound:
-                    return rows
+            # The case's own rows are alike, and may pass by symmetry.
+            varied = np.sin(np.arange(rows * max(case.n, 2))).reshape(rows, max(case.n, 2))
+            if 1 < rows != case.rows and self.passes_at("rows", rows) and self.rows(varied).sound:
+                return rows
         return None

@@ -30,10 +30,10 @@ ROUND_SIZES = (
 
 
 class Shrinker:
-    def __init__(self, bench: Bench, fit: Callable[[Case], Case], kind: str, floor: float) -> None:
-        """A candidate counts if, once fitted, it fails in this way by more than `floor`."""
+    def __init__(self, bench: Bench, fit: Callable[[Case], Case], kind: str) -> None:
+        """A candidate counts if, once fitted, it fails in this way."""
         self.bench, self.space, self.op = bench, bench.space, bench.space.op
-        self.fit, self.kind, self.floor = fit, kind, floor
+        self.fit, self.kind = fit, kind
         self.calls = self.elements = 0
 
     def shrink(self, trial: Trial) -> Trial:
@@ -59,9 +59,7 @@ class Shrinker:
 
     def _goal(self, plain: float) -> float:
         used = self.best.faults[self.kind].used
-        return max(
-            self.floor, min(plain, max(used / 2, PLAIN if used > PLAIN else math.sqrt(used)))
-        )
+        return min(plain, max(used / 2, PLAIN if used > PLAIN else math.sqrt(used)))
 
     def _try(self, candidate: Case) -> bool:
         """Adopt the candidate if it is simpler and still fails."""
@@ -170,7 +168,7 @@ class Shrinker:
     def _round(self) -> None:
         self._try(replace(self.case, parts=self.op.plain(self.space.format, self.case.x).parts))
         for cure in (cures.ordinary, cures.unmasked, cures.recentred, cures.calmed):
-            self._try(replace(cure(self.space, self.case), layouts=self.case.layouts))
+            self._try(cure(self.space, self.case))
         self._move_offset()
         for position, part in enumerate(self.case.parts):
             if is_float(part):

@@ -49,7 +49,7 @@ def bind_expression(
         )
     function = "kernel" if name == "numpy" else "native"
     definition = f"{decorator}def {function}({', '.join(arguments)}):\n    {body}"
-    scope = {"np": np} | ({} if name == "numpy" else {name: require(name, name)})
+    scope: dict[str, Any] = {"np": np} | ({} if name == "numpy" else {name: require(name, name)})
     if namespace is None:
         exec(setup, scope)
     scope |= namespace or {}

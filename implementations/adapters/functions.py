@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,7 +21,7 @@ def bind(spec: Spec, function: Callable[..., Any], setup: str) -> Binding:
     if inspect.isclass(function):  # such as torch.nn.Softmax
         keywords = _keywords(spec, function)
         try:
-            function = function(**keywords)
+            function = cast(Callable[..., Any], function(**keywords))
         except Exception as error:
             raise UsageError(f"Cannot make a {function.__name__}: {describe(error)}") from None
         setup += f"\nf = f({', '.join(_assignments(keywords))})"

@@ -44,9 +44,9 @@ def bind(spec: Spec, path: str, name: str) -> Binding:
         raise UnsupportedError(f"the signature of {name} has {element}, which is not {spec.dtype}")
     source = (
         f"{setup}\ndef kernel(x):\n"
-        f"    y = np.full((len(x), x.shape[1] + {GUARD}), np.nan, x.dtype)  # with room for overruns\n"
+        f"    y = np.full((len(x), x.shape[1] + {GUARD}), np.nan, x.dtype)  # room for overruns\n"
         "    for row, out in zip(x, y):\n"
-        "        f(*(ctypes.c_void_p(a.ctypes.data) for a in (row, out)), ctypes.c_long(len(row)))\n"
+        "        f(row.ctypes, out.ctypes, ctypes.c_long(len(row)))\n"
         f"    return y{'[:, 0]' if spec.op == 'logsumexp' else ''}"
     )
     kernel = functools.partial(_call_rows, function, spec.op == "logsumexp")

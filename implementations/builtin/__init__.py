@@ -39,7 +39,7 @@ def bind(spec: Spec, name: str) -> Binding:
         "numpy",
         f"f({', '.join(arguments)}){turn}",
         gradient=False,
-        setup="\n".join(["Array = np.ndarray", *_sources(function), f"f = {spec.op}"]),
+        setup="\n".join(["Floats = np.ndarray", *_sources(function), f"f = {spec.op}"]),
         namespace={"f": function},
     )
 

@@ -2,51 +2,51 @@
 
 import numpy as np
 
-from ...core.dtypes import Array
+from ...core.dtypes import Floats
 from .arrays import attention_scores, one_hot, pick, row_sum, widen
 
 
-def steps(x: Array) -> tuple[Array, Array, Array]:
+def steps(x: Floats) -> tuple[Floats, Floats, Floats]:
     """The shift, the exponentials and their sum."""
     exponentials = np.exp(x)
     return np.zeros_like(x[..., :1]), exponentials, row_sum(exponentials)
 
 
-def softmax(x: Array) -> Array:
+def softmax(x: Floats) -> Floats:
     _, exponentials, total = steps(x)
     return exponentials / total
 
 
-def log_softmax(x: Array) -> Array:
+def log_softmax(x: Floats) -> Floats:
     return np.log(softmax(x))
 
 
-def logsumexp(x: Array) -> Array:
+def logsumexp(x: Floats) -> Floats:
     return np.log(row_sum(np.exp(x)))[:, 0]
 
 
-def cross_entropy(x: Array, labels: Array) -> Array:
+def cross_entropy(x: Floats, labels: np.ndarray) -> Floats:
     return -np.log(pick(softmax(x), labels))
 
 
-def cross_entropy_grad(x: Array, labels: Array) -> Array:
+def cross_entropy_grad(x: Floats, labels: np.ndarray) -> Floats:
     return softmax(x) - one_hot(labels, x.shape[1]).astype(x.dtype)
 
 
-def logsumexp_grad(x: Array) -> Array:
+def logsumexp_grad(x: Floats) -> Floats:
     return softmax(x)
 
 
-def softmax_vjp(x: Array, g: Array) -> Array:
+def softmax_vjp(x: Floats, g: Floats) -> Floats:
     p = softmax(x)
     return p * (g - row_sum(p * g))
 
 
-def log_softmax_vjp(x: Array, g: Array) -> Array:
+def log_softmax_vjp(x: Floats, g: Floats) -> Floats:
     return g - softmax(x) * row_sum(g)
 
 
-def linear_classifier(X: Array, W: Array, labels: Array) -> tuple[Array, Array]:
+def linear_classifier(X: Floats, W: Floats, labels: np.ndarray) -> tuple[Floats, Floats]:
     loss, dW = np.zeros((), W.dtype), np.zeros_like(W)
     for sample, label in zip(X, labels, strict=True):
         p = softmax((sample @ W).astype(W.dtype))
@@ -56,18 +56,18 @@ def linear_classifier(X: Array, W: Array, labels: Array) -> tuple[Array, Array]:
     return loss / len(X), dW / len(X)
 
 
-def masked_softmax(x: Array, keep: Array) -> Array:
+def masked_softmax(x: Floats, keep: np.ndarray) -> Floats:
     return softmax(np.where(keep, x, x.dtype.type(-np.inf)))
 
 
-def soft_cross_entropy(x: Array, targets: Array) -> Array:
+def soft_cross_entropy(x: Floats, targets: Floats) -> Floats:
     return -row_sum(targets * log_softmax(x))[:, 0]
 
 
-def mean_cross_entropy(x: Array, labels: Array) -> Array:
+def mean_cross_entropy(x: Floats, labels: np.ndarray) -> Floats:
     return np.asarray(row_sum(cross_entropy(x, labels))[0] / len(x), x.dtype)
 
 
-def attention(q: Array, k: Array, v: Array, causal: bool = False) -> Array:
+def attention(q: Floats, k: Floats, v: Floats, causal: bool = False) -> Floats:
     p = softmax(attention_scores(q, k, causal).astype(q.dtype))
     return np.asarray(widen(p) @ widen(v), q.dtype)

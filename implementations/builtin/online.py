@@ -1,17 +1,17 @@
-"""One blocked pass with a running maximum and sum; half types work in float32.
+"""One blocked pass with a running maximum; half types in float32.
 
 After Milakov and Gimelshein, "Online normalizer calculation for softmax" (2018).
 """
 
 import numpy as np
 
-from ...core.dtypes import Array
+from ...core.dtypes import Floats
 from .arrays import attention_scores, finite_or_zero, pick, row_max, row_sum, widen
 
 BLOCK = 1024
 
 
-def shift_and_total(x: Array) -> tuple[Array, Array]:
+def shift_and_total(x: Floats) -> tuple[Floats, Floats]:
     peak = np.full_like(x[..., :1], -np.inf)
     shift, total = np.zeros_like(peak), np.zeros_like(peak)
     for start in range(0, x.shape[-1], BLOCK):
@@ -23,31 +23,31 @@ def shift_and_total(x: Array) -> tuple[Array, Array]:
     return shift, total
 
 
-def steps(x: Array) -> tuple[Array, Array, Array]:
+def steps(x: Floats) -> tuple[Floats, Floats, Floats]:
     """The shift, the exponentials and their sum."""
     x = widen(x)
     shift, total = shift_and_total(x)
     return shift, np.exp(x - shift), total
 
 
-def softmax(x: Array) -> Array:
+def softmax(x: Floats) -> Floats:
     _, exponentials, total = steps(x)
     return (exponentials / total).astype(x.dtype, copy=False)
 
 
-def log_softmax(x: Array) -> Array:
+def log_softmax(x: Floats) -> Floats:
     shift, total = shift_and_total(widen(x))
     return ((widen(x) - shift) - np.log(total)).astype(x.dtype, copy=False)
 
 
-def logsumexp(x: Array) -> Array:
+def logsumexp(x: Floats) -> Floats:
     shift, total = shift_and_total(widen(x))
     return (shift + np.log(total))[:, 0].astype(x.dtype)
 
 
-def cross_entropy(x: Array, labels: Array) -> Array:
+def cross_entropy(x: Floats, labels: np.ndarray) -> Floats:
     return -pick(log_softmax(x), labels)
 
 
-def attention(q: Array, k: Array, v: Array, causal: bool = False) -> Array:
+def attention(q: Floats, k: Floats, v: Floats, causal: bool = False) -> Floats:
     return np.asarray(softmax(attention_scores(q, k, causal)) @ widen(v), q.dtype)

@@ -153,5 +153,6 @@ def test_jobs_give_the_same_results(cli):
 
 @pytest.mark.parametrize("module", ["softfuzz.cli.main", "softfuzz.pytest_plugin"])
 def test_starting_up_imports_nothing_heavy(module):
-    code = f"import sys, {module}; print({{'numpy', 'pandas', 'mpmath', 'hypothesis'}} & set(sys.modules))"
+    heavy = {"numpy", "pandas", "mpmath", "hypothesis"}
+    code = f"import sys, {module}; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

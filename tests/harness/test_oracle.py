@@ -57,7 +57,7 @@ def assert_63_bits(op, row, side=None):
     for value, true in zip(values.flat, by_flint(op, row, side), strict=True):
         sign, mantissa, exponent, _ = value._mpf_
         ours = flint.arb(int(mantissa) * (-1) ** sign) * flint.arb(2) ** exponent
-        assert true.contains(0) if value == 0 else abs(ours / true - 1) < 2.0**-63
+        assert true.contains(ours) if true.contains(0) else abs(ours / true - 1) < 2.0**-63
 
 
 @pytest.mark.parametrize(

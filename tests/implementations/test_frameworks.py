@@ -77,7 +77,8 @@ def test_an_unusable_device_is_refused():
 
 
 def save_model(shape, body):
-    text = f'<ir_version: 8, opset_import: ["" : 13]> m (float{shape} x) => (float{shape} y) {{ {body} }}'
+    head = '<ir_version: 8, opset_import: ["" : 13]>'
+    text = f"{head} m (float{shape} x) => (float{shape} y) {{ {body} }}"
     onnx.save(onnx.parser.parse_model(text), "model.onnx")
 
 

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import signal
 import subprocess
@@ -9,8 +10,14 @@ import pytest
 
 import softfuzz
 
+# A job in the background inherits an ignored SIGINT.
+WITH_CTRL_C = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+import softfuzz.__main__
+"""
 KERNELS = """
-import os, pathlib, sys, time
+import fcntl, os, time
 import numpy as np
 
 def sound(x):
@@ -28,7 +35,9 @@ def hangs(x):
     return sound(x)
 
 def waits(x):
-    pathlib.Path(f"{os.getpid()}.pid").touch()
+    file = open(f"{os.getpid()}.new", "w")
+    fcntl.flock(file, fcntl.LOCK_EX)
+    os.rename(file.name, f"{os.getpid()}.pid")
     time.sleep(600)
 """
 
@@ -46,8 +55,13 @@ def test_a_crash_or_a_hang_is_a_finding_and_the_rest_goes_on(cli, write):
 
 
 def alive(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout
-    return bool(state.strip()) and "Z" not in state
+    """A kernel holds a lock on its file for as long as its process lives."""
+    with open(pid) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def wait_for(condition):
@@ -66,14 +80,13 @@ def test_an_interrupted_run_leaves_no_worker_and_the_previous_report(write, jobs
     Path("softfuzz-report").mkdir()
     write("softfuzz-report/run.json", "previous")
     with subprocess.Popen(
-        [sys.executable, "-m", "softfuzz", "check", "k.py:waits", "--jobs", str(jobs)],
+        [sys.executable, "-c", WITH_CTRL_C, "check", "k.py:waits", "--jobs", str(jobs)],
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
         wait_for(lambda: len(list(Path().glob("*.pid"))) == jobs)
         run.send_signal(stop)
         assert b"Traceback" not in run.communicate()[1]
     assert run.returncode not in (0, 1)
-    wait_for(lambda: not any(alive(path.stem) for path in Path().glob("*.pid")))
+    wait_for(lambda: not any(alive(path) for path in Path().glob("*.pid")))
     assert os.listdir("softfuzz-report") == ["run.json"]
     assert Path("softfuzz-report/run.json").read_text() == "previous"
