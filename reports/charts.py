@@ -1,10 +1,9 @@
 """The geometry of the report's plots. `templates/chart.svg.j2` draws them."""
 
 import math
-import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..core.records import Cell, Group
 
@@ -64,40 +63,33 @@ def colour(index: int) -> str:
 
 
 def by_size(cells: Sequence[Cell]) -> Chart:
-    def marks(cell: Cell) -> list[float | None]:
-        return [cell.overflow.overflow_onset, cell.overflow.underflow_onset]
+    def onsets(cell: Cell) -> dict[str, float | None]:
+        return {
+            "overflow": cell.overflow.overflow_onset,
+            "underflow": cell.overflow.underflow_onset,
+        }
 
-    curves = [
-        [(size, error) for size, error, *_ in (p for p in cell.by_size if len(p) > 1)]
-        for cell in cells
-    ]
-    return _lines(cells, curves, marks, "size of the row's largest logit", "worst error, ULP")
+    curves = [dict(cell.by_size) for cell in cells]
+    return _lines(cells, curves, onsets, "size of the row's largest logit", "worst error, ULP")
 
 
 def by_length(cells: Sequence[Cell]) -> Chart:
-    """The median over regimes, so that a fault of range does not hide one of length."""
+    """On plain rows only, so that a fault of range does not hide one of length."""
 
-    def error(group: Group) -> float:
+    def error(cell: Cell, group: Group) -> float:
+        if not cell.settings.inputs and group.regime not in ("zeros", "ordinary"):
+            return math.nan
         return math.inf if group.statistics.nonfinite_rows else group.statistics.max_ulp
 
-    curves = [
-        _collect(cell, lambda group: group.n, error, statistics.median_high) for cell in cells
-    ]
-    lines = [sorted(curve.items()) for curve in curves]
-    return _lines(
-        cells,
-        lines,
-        lambda cell: [cell.overflow.length_onset],
-        "row length",
-        "worst error in a typical regime, ULP",
-    )
+    def onsets(cell: Cell) -> dict[str, float | None]:
+        return {"fails from": cell.overflow.length_onset}
+
+    curves = [_worst((group.n, error(cell, group)) for group in cell.groups) for cell in cells]
+    return _lines(cells, curves, onsets, "row length", "worst error on ordinary rows, ULP")
 
 
 def by_regime(cells: Sequence[Cell]) -> Chart:
-    shares = [
-        _collect(cell, lambda group: group.regime, lambda group: group.statistics.budget_used, max)
-        for cell in cells
-    ]
+    shares = [_worst((g.regime, g.statistics.budget_used) for g in cell.groups) for cell in cells]
     regimes = sorted({regime for share in shares for regime in share})
     rows = {regime: TOP + REGIME_HEIGHT * (at + 0.5) for at, regime in enumerate(regimes)}
     x = Scale(
@@ -129,17 +121,12 @@ def by_regime(cells: Sequence[Cell]) -> Chart:
     )
 
 
-def _collect(
-    cell: Cell,
-    key: Callable[[Group], K],
-    value: Callable[[Group], float],
-    combine: Callable[[list[float]], float],
-) -> dict[K, float]:
-    values: dict[K, list[float]] = {}
-    for group in cell.groups:
-        if not math.isnan(value(group)):
-            values.setdefault(key(group), []).append(value(group))
-    return {each: combine(found) for each, found in values.items()}
+def _worst(pairs: Iterable[tuple[K, float]]) -> dict[K, float]:
+    worst: dict[K, float] = {}
+    for key, value in pairs:
+        if value >= worst.get(key, 0):  # which a NaN is not
+            worst[key] = value
+    return worst
 
 
 def _ceiling(values: Iterable[float], least: int, most: int) -> int:
@@ -149,24 +136,19 @@ def _ceiling(values: Iterable[float], least: int, most: int) -> int:
 
 def _lines(
     cells: Sequence[Cell],
-    curves: Sequence[Sequence[Point]],
-    marks: Callable[[Cell], Sequence[float | None]],
+    curves: Sequence[Mapping[Any, float]],
+    onsets: Callable[[Cell], Mapping[str, float | None]],
     x_label: str,
     y_label: str,
 ) -> Chart:
-    points = [point for curve in curves for point in curve]
-    x = Scale(0, _ceiling((0.9 * size for size, _ in points), 1, 9), 58, WIDTH - RIGHT)
-    y = Scale(-1, _ceiling((error for _, error in points), 2, 8), HEIGHT - BOTTOM, TOP)
+    x = Scale(0, _ceiling((size for curve in curves for size in curve), 1, 9), 58, WIDTH - RIGHT)
+    errors = (error for curve in curves for error in curve.values())
+    y = Scale(-1, _ceiling(errors, 2, 8), HEIGHT - BOTTOM, TOP)
     series = []
     for at, (cell, curve) in enumerate(zip(cells, curves, strict=True)):
-        line = [(x(size), y(error)) for size, error in curve if error < math.inf]
-        crosses = [(x(size), TOP - 9.0) for size, error in curve if error == math.inf]
-        onsets = [
-            (x(abs(onset)), f"{onset:.6g}" if isinstance(onset, int) else f"{onset:.5g}")
-            for onset in marks(cell)
-            if onset
-        ]
-        series.append(
-            Series(cell.implementation, colour(at), line, line[: len(line) == 1], crosses, onsets)
-        )
+        line = [(x(size), y(error)) for size, error in sorted(curve.items()) if error < math.inf]
+        crosses = [(x(size), TOP - 9.0) for size, error in curve.items() if error == math.inf]
+        marks = [(x(abs(c)), f"{what} {round(c, 2):g}") for what, c in onsets(cell).items() if c]
+        dots = line if len(line) == 1 else []
+        series.append(Series(cell.implementation, colour(at), line, dots, crosses, marks))
     return Chart(x_label, y_label, 58, HEIGHT, x.ticks, y.ticks, series)

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from ..core.dtypes import FORMATS, is_float
 from ..core.errors import UsageError, choose
+from ..core.layouts import arrange
 from ..core.records import KINDS, Finding, Known, Run
 from ..core.settings import parse_settings
 from ..core.signatures import SIGNATURES
@@ -105,7 +106,7 @@ def _check_fault(fault: Finding | Known, op: str, dtype: str) -> None:
     choose("kind", fault.kind, KINDS)
     signature = SIGNATURES[op]
     for call in (fault.arguments, *[fault.before] * bool(fault.before)):
-        arrays = [argument.values() for argument in call]
+        arrays = [arrange(argument.values(), argument.layout) for argument in call]
         (n,) = signature.sizes([array.shape for array in arrays])["n"]
         for name, array, argument in zip(signature.arguments, arrays, call, strict=True):
             rank = len(signature.takes[name]) + (op == "attention")
@@ -140,7 +141,8 @@ def _decode(kind: Any, value: Any) -> Any:
     if origin is Literal and value in inner:
         return value
     if origin is tuple and isinstance(value, list):
-        return tuple(_decode(inner[0], item) for item in value)
+        kinds = [inner[0]] * len(value) if inner[-1] is ... else inner
+        return tuple(_decode(*pair) for pair in zip(kinds, value, strict=True))
     if origin is dict and isinstance(value, dict):
         return {key: _decode(inner[1], item) for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):

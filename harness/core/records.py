@@ -140,7 +140,7 @@ class Cell:
     fixed: tuple[str, ...] = ()  # the baseline's faults that are gone
     statistics: Statistics = Statistics()
     groups: tuple[Group, ...] = ()
-    by_size: tuple[tuple[float, ...], ...] = ()  # pairs of logit size and worst budget used
+    by_size: tuple[tuple[float, float], ...] = ()  # logit size, and the worst ULP error there
     overflow: Overflow = Overflow()
     conventions: tuple[str, ...] = ()
     untested: tuple[str, ...] = ()

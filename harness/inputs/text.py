@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?|inf|infin
 _WHOLE = re.compile(r"[0-9]+")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 _NOT_LOGITS = re.compile(
-    r"|#|unnamed: \d+|(.*[ _])?(index|idx|id|row|sample|step|no|label|target|y)s?|class", re.I
+    r"|#|unnamed: \d+|(.*[ _])?(index|idx|id|row|sample|step|label|target)s?|class", re.I
 )
 # What programs write in a cell with no value. A line of these is no header.
 _MISSING = re.compile(r"n/?a|null|none|-|#.+", re.I)
@@ -50,20 +50,24 @@ def _table(text: str) -> Array:
         raise ValueError("there is no row of numbers.")
     header = lines[start - 1][1] if start else []
     rows = lines[start:]
-    width = max(len(header), *(len(cells) for _, cells in rows))
-    if len(header) <= 1 < width or (len(header) > len(rows[0][1]) and not all(header)):
-        header, width = [], max(len(cells) for _, cells in rows)  # a title
-    elif len(header) == width - 1 and header:  # R names no index column
+    width = max(len(cells) for _, cells in rows)
+    if len(header) == width - 1 > 1:  # R names no index column
         header = ["", *header]
+    elif len(header) != width or (header[1:] and not all(header[1:])):
+        header = []  # a title
 
-    skipped = {at for at, name in enumerate(header) if _NOT_LOGITS.fullmatch(name)}
-    columns = [at for at in range(width) if at not in skipped]
+    for number, cells in rows:
+        if len(cells) != width:
+            raise ValueError(f"line {number} has {len(cells)} values, but others have {width}.")
+    columns = [
+        at
+        for at in range(width)
+        if not header or _holds_logits(header[at], [cells[at] for _, cells in rows])
+    ]
     if not columns:
         raise ValueError(f"the header on line {lines[start - 1][0]} names no column of logits.")
     table = []
     for number, cells in rows:
-        if len(cells) != width:
-            raise ValueError(f"line {number} has {len(cells)} values, but others have {width}.")
         for at in columns:
             if not _NUMBER.fullmatch(cells[at]):
                 raise ValueError(
@@ -73,6 +77,18 @@ def _table(text: str) -> Array:
         table.append([cells[at] for at in columns])
     _refuse_counters(table, rows[0][0], bool(header))
     return np.array(table, np.float64)
+
+
+def _holds_logits(name: str, cells: list[str]) -> bool:
+    if not _NOT_LOGITS.fullmatch(name):
+        words = (re.fullmatch(r"\D+", cell) and not _is_data([cell]) for cell in cells)
+        return not all(words)
+    if any(_NUMBER.fullmatch(cell) and not float(cell).is_integer() for cell in cells):
+        raise ValueError(
+            f"the column {name!r} is named like an index or labels, but holds fractions. Delete "
+            "it, or rename it if it holds logits."
+        )
+    return False
 
 
 def _split(text: str) -> list[Line]:

@@ -1,6 +1,7 @@
 """The error that a sound kernel may make. docs/budget.md gives the formulas, with these symbols."""
 
 import math
+import sys
 from functools import cached_property
 
 import numpy as np
@@ -127,11 +128,11 @@ class Budget:
     @cached_property
     def log_total(self) -> Floats:
         fixed = self.fast_log + self.floor + self.lost
-        return np.asarray(self.normaliser + self.call * self.log_sum + fixed)
+        return self.normaliser + self.call * self.log_sum + fixed
 
     def rounded(self, values: Floats) -> Floats:
         """R times values that are not negative; an infinity counts as the largest float."""
-        return self.last * values.clip(0, np.finfo(np.float64).max)
+        return self.last * values.clip(0, sys.float_info.max)
 
     def surprisal(self, values: Floats) -> Floats:
         error = self.rounded(values)

@@ -69,8 +69,9 @@ def _draw_cotangent(draw: Draw, x: Array) -> Array:
 
 
 def _plain_cotangent(format: Format, x: Array) -> Array:
-    cotangent = np.ones(x.shape, format.dtype)
-    cotangent[:, -1] = 2
+    # Not ones, whose sum a narrow accumulator would get as wrong as the sum of exponentials.
+    cotangent = np.full(x.shape, 3, format.dtype)
+    cotangent[:, -1] = 5
     return cotangent
 
 

@@ -92,6 +92,7 @@ def _findings(
     task: Task, hunt: Hunt, stale: Trial | None, known: Sequence[Known]
 ) -> tuple[Finding, ...]:
     bench, settings, triage = hunt.bench, task.spec.settings, Triage(hunt.bench)
+    bench.lost_seconds = 0  # shrinking has its own allowance of crashes and hangs
     triage.recall((restored(bench.space.op, each.arguments, each.before), each) for each in known)
     if stale:
         triage.shrink(stale, next(kind for kind in VALUE_KINDS if kind in stale.faults), "state")

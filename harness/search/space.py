@@ -12,6 +12,8 @@ from ..implementations.kernel import Traits
 from ..ops.case import Case
 from ..ops.op import Op
 
+ROWWISE_BATCH = 129  # each row is then a call of its own, and a taller batch shows nothing new
+
 
 @dataclass(frozen=True)
 class Extent:
@@ -46,7 +48,10 @@ class Space:
         return cls(
             op,
             format,
-            Extent(only=(traits.rows,) if traits.rows else ()),
+            Extent(
+                ROWWISE_BATCH if settings.rowwise else Extent.most,
+                (traits.rows,) if traits.rows else (),
+            ),
             Extent(settings.max_n or LONGEST_ROW, (traits.n,) if traits.n else settings.n),
             settings.max_abs,
             not (settings.no_masks or op.finite),

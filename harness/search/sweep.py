@@ -129,7 +129,7 @@ def _regimes(
     fewest = FEWEST_REGIMES if n <= 2**18 or space.n.only else FEWEST_ON_LONGEST
     names = names[: max(fewest, SHAPE_BUDGET // (cost * each * n))]
     if space.n.only and rows * n < 1024:  # few shapes, so repeat the small ones
-        names = [*names] * 4
+        names = [*names] * 16
     total = -(-len(names) * each // rows) * rows
     dealt = np.arange(total) * len(names) // total
     for start in range(0, total, rows):
@@ -140,12 +140,12 @@ def _regimes(
 def _special_rows(space: Space, rng: np.random.Generator, rows: int, n: int) -> Iterator[Batch]:
     """Every other row is special. Each kind has its own batch, as a kernel may refuse one."""
     draw = Draw(rng, space.format, rows, n)
-    for name, value in space.specials.items():
+    special = np.arange(0, rows, 2)[: 1 if space.op.pooled else None]
+    columns = np.r_[n - 1, 0, rng.permutation(n)[:rows]]  # the last, the first, then any
+    turns = range(1 if len(special) > 2 else 3)
+    for (name, value), turn in itertools.product(space.specials.items(), turns):
         x = draw.noise() * 2 - draw.among((0, 0, 1000))
-        special = np.arange(0, rows, 2)[: 1 if space.op.pooled else None]
-        # From the last column, then the first, then across the row.
-        columns = np.r_[n - 1, 0, rng.permutation(n)[:rows]]
-        x[special, np.resize(columns, len(special))] = value
+        x[special, np.resize(np.roll(columns, -turn), len(special))] = value
         if value == -np.inf:
             x[special] = value
         yield Batch.of(name, complete(space, rng, x))

@@ -11,7 +11,7 @@ BIN_SHIFT = 48
 FIRST_BIN = int(np.float64(2.0**-12).view(np.int64)) >> BIN_SHIFT
 BINS = 1024
 SAMPLED_COLUMNS = 256  # of a generated row, for the median and 99th percentile
-SIZES = 2.0 ** np.arange(-3, 31)  # bins of the largest logit's size; the last is open
+SIZES = 2.0 ** np.arange(31)  # bins of the largest logit's size; the last is open
 _ROWS, _NONFINITE = range(2)
 _ULP, _USED, _ABSOLUTE, _RELATIVE = range(4)
 
@@ -88,7 +88,7 @@ class Tally:
         each = zip(self.groups, _statistics(counts, worst, histograms), strict=True)
         return whole, tuple(Group(*key, found) for key, found in sorted(each, key=lambda e: e[0]))
 
-    def sizes(self) -> tuple[tuple[float, ...], ...]:
+    def sizes(self) -> tuple[tuple[float, float], ...]:
         pairs = zip(SIZES.tolist(), self.by_size.tolist(), strict=True)
         return tuple(pair for pair in pairs if pair[1] >= 0)
 

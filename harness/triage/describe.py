@@ -42,6 +42,8 @@ def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Findin
             for table in (trial.measure.got, trial.measure.true, trial.measure.budget)
         )
     remedy = REMEDIES.get(found.cause or "", found.note)
+    if found.kind == "exception" and not remedy:
+        remedy = "If it takes tensors, one row or certain sizes: --framework, --rowwise or --n."
     if found.cause == "low-precision" and device not in (None, "cpu") and not op.signature.by_rows:
         remedy += " On a GPU, TF32 matrix products do this."
     unshrunk = found.unshrunk.case

@@ -20,7 +20,7 @@ REMEDIES = {
     "no-shift": "exp is taken of the raw logits; subtract the row's maximum first.",
     "wrong-shift": "The shift is not each row's own maximum; start a running maximum at -inf.",
     "offset-absorption": "log(sum) is added to a large maximum and subtracted again; compute "
-    "(x - max) - log(sum). -ffast-math and numba's fastmath can undo that order.",
+    "(x - max) - log(sum). Fast math (gcc's -ffast-math, numba's fastmath) can undo it.",
     "log-of-softmax": "A probability underflows before its log or reciprocal is taken; work "
     "from the shifted logits.",
     "epsilon-or-clip": "An epsilon, a clip or a cut-off changes the result; after the shift by "
@@ -119,7 +119,7 @@ def _sums_in_16_bits(probes: Probes) -> bool:
     if all(flat(short).sound for short in (3, 7)):
         lengths = (257, 2049, 4099, 65537) if n <= SHORT else (n, 2 * n + 1, 4099)
         wrong = next((length for length in lengths if flat(length).wrong), None)
-        return wrong is not None and not any(map(probes.breaks, probes.sparse(wrong)))
+        return wrong is not None and not probes.breaks_sparse_rows(wrong, unlike=4)
     return flat(4).sound and flat(8192).wrong > probes.gross / 100 > flat(3).wrong * 10
 
 

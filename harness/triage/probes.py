@@ -29,6 +29,7 @@ class Probes:
         by_rows = trial.measure is not None and len(trial.measure.used) == self.case.rows
         self.failing_row = trial.faults[kind].row * by_rows
         self.logits = visible(self.space, self.case)[self.failing_row]
+        self._sparse_results: dict[int, list[bool]] = {}
 
     def run(self, case: Case) -> Trial:
         return self.bench.attempt(self.space.fit(case))
@@ -62,7 +63,7 @@ class Probes:
             row[0], row[min(column, n - 1)] = 0, 2
             yield row
 
-    def breaks(self, row: Array) -> bool:
+    def _breaks(self, row: Array) -> bool:
         case = self.space.plain(row)
         for position, side in enumerate(case.parts[1:], 1):
             if is_float(side) and side.shape == (case.rows, len(row)):  # sparse cotangents too
@@ -70,16 +71,24 @@ class Probes:
         trial = self.run(case)
         return trial.measure is None or trial.wrong > self.gross
 
+    def _broken(self, n: int) -> list[bool]:
+        if n not in self._sparse_results:
+            self._sparse_results[n] = [self._breaks(row) for row in self.sparse(n)]
+        return self._sparse_results[n]
+
+    def breaks_sparse_rows(self, n: int, unlike: int) -> bool:
+        """Whether some sparse row fails at one length and is fine at the other."""
+        others = itertools.compress(self.sparse(unlike), self._broken(n))
+        return not all(map(self._breaks, others))
+
     @cached_property
     def safe_length(self) -> int | None:
         """A length at which the case passes, if its own length breaks a row that is fine there."""
-        broken: list[bool] | None = None
         for n in (self.case.n - 1, *POWERS):
             if 1 < n != self.case.n and self.passes_at("n", n):
-                broken = broken or [self.breaks(row) for row in self.sparse(self.case.n)]
-                if not any(broken):
+                if not any(self._broken(self.case.n)):
                     return None
-                if not all(map(self.breaks, itertools.compress(self.sparse(n), broken))):
+                if self.breaks_sparse_rows(self.case.n, unlike=n):
                     return n
         return None
 
