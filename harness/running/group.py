@@ -43,7 +43,10 @@ def run_group(
 ) -> list[Cell]:
     """Do the effort asked for, and then go on until `seconds` have passed."""
     deadline, settings = time.monotonic() + seconds, tasks[0].spec.settings
-    hunts = [Hunt(bench_for(task, kernels), settings.inputs is not None) for task in tasks]
+    hunts = [
+        Hunt(bench_for(task, kernels), settings.inputs is not None, settings.timeout)
+        for task in tasks
+    ]
     space, rng = hunts[0].bench.space, np.random.default_rng(settings.seed)
     stale = [None if settings.inputs else find_stale_state(hunt.bench) for hunt in hunts]
     skipped: Counter[str] = Counter()

@@ -9,7 +9,7 @@ from ..core.records import KINDS, Cell, Run, Verdict
 from ..implementations.isolation import Kernels
 from ..implementations.kernel import Spec
 from ..triage.describe import finding, restored
-from ..triage.faults import Found
+from ..triage.found import Found
 from .group import bench_for
 from .job import Task
 

@@ -30,9 +30,8 @@ def conclude(
     kernels: Kernels,
 ) -> Cell:
     start = time.perf_counter()
-    left_out = {f"{count} rows that {why}": count for why, count in skipped.items() if count} | {
-        f"{count} rows with {what}, which the kernel refused": count
-        for what, count in hunt.refused.items()
+    left_out = {
+        f"{count} rows that {why}": count for why, count in (skipped + hunt.skipped).items()
     }
     cell = replace(
         task.untested(""), untested=tuple(left_out), untested_rows=sum(left_out.values())
@@ -95,7 +94,7 @@ def _findings(
     bench.lost_seconds = 0  # shrinking has its own allowance of crashes and hangs
     triage.recall((restored(bench.space.op, each.arguments, each.before), each) for each in known)
     if stale:
-        triage.shrink(stale, next(kind for kind in VALUE_KINDS if kind in stale.faults), "state")
+        triage.examine(stale, next(kind for kind in VALUE_KINDS if kind in stale.faults), "state")
     triage.sort(hunt.suspects.values())
     identities = {(entry.kind, entry.cause) for entry in known}
     findings = []

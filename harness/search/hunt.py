@@ -18,6 +18,7 @@ from .tally import Tally
 from .trial import Bench, failures
 
 MOST_CRASHES = 3  # after this many, or one hang, a cell's search ends
+LARGE = 2**13  # elements; the time of a smaller call says little about the next
 SHORT = 8  # up to this length, a row's length is not what breaks it
 PLAIN = 4.0  # an error of this many budgets does not look like noise
 
@@ -42,18 +43,27 @@ class Suspect:
 class Hunt:
     """The search on one cell."""
 
-    def __init__(self, bench: Bench, from_file: bool) -> None:
-        self.bench, self.from_file = bench, from_file
+    def __init__(self, bench: Bench, from_file: bool, timeout: float) -> None:
+        self.bench, self.from_file, self.timeout = bench, from_file, timeout
         self.tally = Tally(bench.space.format, sampled=not from_file)
         # The best of each kind and regime in each class of length.
         self.suspects: dict[tuple[str, str, int], Suspect] = {}
         self.failures: Counter[str] = Counter()
-        self.refused: Counter[str] = Counter()  # rows, by reason
+        self.skipped: Counter[str] = Counter()  # rows, by reason
         self.seconds = 0.0
+        self.pace = np.full(2, np.inf)  # the fewest seconds taken for a row, and for an element
 
     @property
     def halted(self) -> bool:
         return self.failures["crash"] >= MOST_CRASHES or self.failures["timeout"] > 0
+
+    def accepts(self, case: Case) -> bool:
+        """A slow kernel is not a hung one, so spare it a batch that it could not finish in time."""
+        expected = (self.pace * (case.rows, case.x.size)).max()
+        if self.timeout / 4 < expected < np.inf and case.x.size > LARGE:
+            self.skipped["would take too long for --timeout"] += case.rows
+            return False
+        return not self.halted
 
     def score(self, batch: Batch) -> Array | None:
         """The share of budget that each row used, if the kernel answered."""
@@ -67,13 +77,18 @@ class _Call:
         self.hunt, self.batch, self.previous = hunt, batch, hunt.bench.previous
         start = time.perf_counter()
         self.outcome = hunt.bench.call(batch.case, arguments)
-        hunt.seconds += time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        hunt.seconds += seconds
+        if self.outcome.values:
+            hunt.pace = np.minimum(
+                hunt.pace, seconds / np.array([batch.case.rows, batch.case.x.size])
+            )
         self.names, counts = zip(*batch.regimes, strict=True)
         self.regime_of = np.repeat(np.arange(len(counts)), counts)
         self.used: list[Array] = []
         self.row = 0
         if reason := hunt.bench.refusal(batch.case, self.outcome):
-            hunt.refused[reason] += len(self.regime_of)
+            hunt.skipped[f"the kernel refused, with {reason}"] += len(self.regime_of)
         for kind in hunt.bench.other_faults(batch.case, self.outcome):
             hunt.failures[kind] += 1
             self._suspect(kind, np.inf, None)
@@ -112,7 +127,7 @@ def run_batch(hunts: Sequence[Hunt], batch: Batch) -> list[Array]:
     """The cells share one op, dtype and space, and so one reference."""
     bench = hunts[0].bench
     arguments = bench.space.op.arguments(*batch.case.parts)
-    calls = [_Call(hunt, batch, arguments) for hunt in hunts if not hunt.halted]
+    calls = [_Call(hunt, batch, arguments) for hunt in hunts if hunt.accepts(batch.case)]
     calls = [call for call in calls if call.outcome.values]
     if not calls:
         return []

@@ -12,7 +12,7 @@ from ..ops.case import Case
 from ..ops.op import Op
 from ..search.trial import VALUE_KINDS, Bench, Trial, layouts_of
 from .diagnose import REMEDIES
-from .faults import Found
+from .found import Found
 
 LISTED = 12  # values or runs shown of one row
 LARGEST_KEPT = 2**13  # elements of an input from before shrinking

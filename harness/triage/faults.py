@@ -1,310 +1,154 @@
 """Sort a cell's suspects into distinct faults.
 
-Each fault found puts up a fence, which takes its trigger out of the suspects that remain. Only a
-suspect that still fails behind every fence can be another fault.
+Each fault found puts up a fence. Only a suspect that still fails behind every fence can be another.
 """
 
 import copy
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from ..core.dtypes import bits
-from ..core.records import KINDS, Known
-from ..judging.judge import Judge
+from ..core.records import Known
 from ..ops.case import Case
 from ..search.hunt import PLAIN, SHORT, Suspect
-from ..search.onsets import first_failing
-from ..search.space import Extent
 from ..search.trial import FATAL_KINDS, VALUE_KINDS, Bench, Trial
 from . import cures
 from .diagnose import diagnose
-from .probes import Probes, gross
-from .shrink import Shrinker
+from .fences import Fences
+from .found import SIZE_CAUSES, Found
+from .probes import Probes
+from .shrink import length_at_onset, shrink
 
 MOST_SHRINKS = 12  # in one cell
-CHEAP = 2**13  # elements
+CHEAP = 2**13  # elements in a batch that is quick to run again
 GROWTH = 10  # a known fault whose error grows more than this is news
-SIZE_CAUSES = ("size-boundary", "narrow-accumulator")
-# Faults with one narrow trigger, which cannot explain a failure that lacks it.
-STRUCTURAL = ("size-boundary", "layout", "stale-state", "nan-swallowed")
-# What a fault that spoils ordinary rows may look like on other rows.
-LOOKALIKES = {
-    "low-precision": {
-        "epsilon-or-clip",
-        "log-of-softmax",
-        "narrow-accumulator",
-        "offset-absorption",
-    },
-    "narrow-accumulator": {"low-precision"},
-    "epsilon-or-clip": {"low-precision"},
-}
-_CURES: tuple[cures.Cure, ...] = (
-    cures.contiguous,
-    cures.without_nan,
-    cures.without_infinite_rows,
-    cures.unmasked,
-    cures.recentred,
-    cures.narrowed,
-    cures.calmed,
-    cures.ordinary,
-)
-
-
-@dataclass(frozen=True)
-class Found:
-    kind: str
-    cause: str | None
-    trial: Trial  # shrunk, and judged by mpmath
-    unshrunk: Trial
-    origin: str
-    onset: int | None = None
-    note: str = ""
-    grown: bool = False  # since the baseline was recorded
-    everywhere: bool = False  # it spoils ordinary rows too
-
-    def explains(self, kind: str, cause: str | None) -> bool:
-        """Whether a later failure of this kind and cause may well be this fault again."""
-        if cause == self.cause:
-            return cause is not None or kind == self.kind or self._covers(kind)
-        if kind not in VALUE_KINDS or self.kind not in VALUE_KINDS:
-            return False
-        if self.everywhere or self.cause == "low-precision":
-            if kind == "special-value" and cause == "masking":
-                return True  # an epsilon or an approximate exp turns an infinity into a number
-            return cause is None or cause in LOOKALIKES.get(self.cause or "", ())
-        return cause is None and self.cause not in STRUCTURAL and self._covers(kind)
-
-    def _covers(self, kind: str) -> bool:
-        return self.kind in VALUE_KINDS and kind in VALUE_KINDS[VALUE_KINDS.index(self.kind) :]
 
 
 class Triage:
     def __init__(self, bench: Bench) -> None:
-        self.bench = bench  # fences narrow its space
+        self.bench, self.fences = bench, Fences(bench)
         self.found: list[Found] = []
-        self.fences: list[tuple[str, cures.Cure]] = []
-        self.closed: set[str] = set()  # kinds that are wholly explained
         self.shrinks = 0
+
+    def recall(self, entries: Iterable[tuple[Case, Known]]) -> None:
+        """Replay a baseline's inputs. One that still fails in the same way is still that fault."""
+        bench = self.bench
+        for case, known in entries:  # all before any fence, which could hide one
+            bench.lost_seconds = 0
+            fair = _same(bench.space.fit(case), case)
+            if fair and known.kind in (trial := bench.attempt(case, "confirm")).faults:
+                grown = trial.faults[known.kind].used > GROWTH * known.budget_used
+                onset = length_at_onset(bench, case) if known.cause in SIZE_CAUSES else None
+                self.found.append(
+                    Found(known.kind, known.cause, trial, trial, "baseline", onset, grown=grown)
+                )
+        for found in self.found:
+            self.fences.add(Probes(bench, found.trial, found.kind), found.cause, found.onset)
 
     def sort(self, suspects: Iterable[Suspect]) -> None:
         queue = sorted(suspects, key=lambda suspect: suspect.rank)
         # A fault on ordinary rows comes first, as it shows in many ways on the others.
-        for suspect in queue:
-            if (
-                suspect.kind in VALUE_KINDS
-                and suspect.origin == "ordinary"
-                and suspect.case.n <= SHORT
-            ):
-                plain = cures.ordinary(self.bench.space, suspect.case)
-                self._pursue(replace(suspect, case=plain), [plain])
+        for suspect in (each for each in queue if each.origin == "ordinary"):
+            if suspect.kind in VALUE_KINDS and suspect.case.n <= SHORT:
+                self._pursue(suspect, cures.ordinary(self.bench.space, suspect.case))
         tried = set()
         for suspect in queue:
-            if suspect.kind in self.closed:
+            batch = id(suspect.case), suspect.kind
+            if suspect.kind in self.fences.closed or self._settled_alone(suspect) or batch in tried:
                 continue
-            if suspect.row is not None and suspect.case.rows > 1:
-                alone = self.bench.space.op.take(suspect.case, "rows", np.array([suspect.row]))
-                if self._pursue(suspect, [alone]):
-                    continue
-                # If a fence changed the row, that is likely why it passed; but a cheap batch, or
-                # one that it left alone, may need the other rows to fail.
-                untouched = _same(self._fenced(alone, suspect.kind), alone)
-                if not (untouched or suspect.case.layouts or suspect.case.x.size < CHEAP):
-                    continue
-            if (key := (id(suspect.case), suspect.kind)) not in tried:
-                tried.add(key)
-                if not self._pursue(suspect, self._in_context(suspect)) and not self.found:
-                    self._unrepeatable(suspect)
+            tried.add(batch)
+            if not self._pursue(suspect, suspect.case) and suspect.previous and not self.found:
+                before = replace(suspect.previous, before=None)
+                self._pursue(suspect, replace(suspect.case, before=before))
+        # A wrong answer is a fault even if it cannot be had again.
+        for suspect in queue:
+            if not self.found:
+                self._admit_as_it_was(suspect)
 
-    def recall(self, entries: Iterable[tuple[Case, Known]]) -> None:
-        """Replay a baseline's inputs. One that still fails in the same way is still that fault."""
-        bench, failing = self.bench, []
-        for case, known in entries:  # all before any fence, which could hide one
-            fair = _same(replace(bench.space.fit(case), layouts=case.layouts), case)
-            if fair and known.kind in (trial := bench.attempt(case, "confirm")).faults:
-                grown = trial.faults[known.kind].used > GROWTH * known.budget_used
-                onset = self._onset(trial, known.kind) if known.cause in SIZE_CAUSES else None
-                found = Found(known.kind, known.cause, trial, trial, "baseline", onset, grown=grown)
-                failing.append(found)
-        self.found += failing
-        for found in failing:
-            self._fence(Probes(bench, found.trial, found.kind), found.cause, found.onset)
+    def _settled_alone(self, suspect: Suspect) -> bool:
+        """Try the failing row without its batch. True if the batch then has no more to tell."""
+        case = suspect.case
+        if suspect.row is None or case.rows == 1:
+            return False
+        alone = self.bench.space.op.take(case, "rows", np.array([suspect.row]))
+        if self._pursue(suspect, alone):
+            return True
+        # If a fence changed the row, that is likely why it passed.
+        fenced = not _same(self.fences.apply(alone, suspect.kind), alone)
+        return fenced and not case.layouts and case.x.size >= CHEAP
 
-    def _in_context(self, suspect: Suspect) -> Iterator[Case]:
-        yield suspect.case
-        if suspect.previous and not self.found:
-            yield replace(suspect.case, before=replace(suspect.previous, before=None))
-
-    def _fenced(self, case: Case, kind: str) -> Case:
-        for fenced_kind, cure in self.fences:
-            if KINDS.index(fenced_kind) <= KINDS.index(kind):  # a graver symptom is news
-                case = cure(self.bench.space, case)
-        return self.bench.space.fit(case)
-
-    def _pursue(self, suspect: Suspect, cases: Iterable[Case]) -> bool:
-        """Shrink the first of the cases that fails, until the fences stop it. Did any fail?"""
+    def _pursue(self, suspect: Suspect, case: Case) -> bool:
+        """Shrink the case again and again, until the fences stop it. True if it failed at all."""
         kind, failed = suspect.kind, False
-        for case in cases:
-            while kind not in self.closed and self.shrinks < MOST_SHRINKS:
-                fenced = self._fenced(case, kind)
-                if kind in FATAL_KINDS and _same(fenced, suspect.case):
-                    trial = self.bench.judged(fenced, suspect.outcome)  # too slow to repeat
-                else:
-                    trial = self.bench.attempt(fenced)
-                if kind not in trial.faults:
-                    break
-                failed = True
-                if not self.shrink(trial, kind, suspect.origin):
-                    break
-            if failed:
+        while kind not in self.fences.closed and self.shrinks < MOST_SHRINKS:
+            fenced = self.fences.apply(case, kind)
+            if kind in FATAL_KINDS and _same(fenced, suspect.case):
+                trial = self.bench.judged(fenced, suspect.outcome)  # too slow to repeat
+            else:
+                trial = self.bench.attempt(fenced)
+            failed |= kind in trial.faults
+            if kind not in trial.faults or not self.examine(trial, kind, suspect.origin):
                 break
         return failed
 
-    def shrink(self, trial: Trial, kind: str, origin: str) -> bool:
+    def examine(self, trial: Trial, kind: str, origin: str) -> bool:
+        """Shrink a failure, and admit it. False if mpmath does not confirm it."""
         self.shrinks += 1
-        shrinker = Shrinker(self.bench, lambda case: self._fenced(case, kind), kind)
-        if trial.case.before and not self.bench.attempt(replace(trial.case, before=None)).sound:
-            self.closed.update(VALUE_KINDS)  # its state is spoilt for good
-            return self.admit(trial, kind, origin)
-        small = shrinker.shrink(trial)
-        onset = self._onset(small, kind)
+        bench, fit = self.bench, functools.partial(self.fences.apply, kind=kind)
+        if trial.case.before and not bench.attempt(replace(trial.case, before=None)).sound:
+            self.fences.closed.update(VALUE_KINDS)  # its state is spoilt for good
+            return self._admit(Found(kind, None, trial, trial, origin))
+        small = shrink(bench, trial, kind, fit)
+        onset = length_at_onset(bench, small.case)
         if onset and onset < small.case.n:
             # Other values may make the error plain at the very length where it starts.
-            for row in Probes(self.bench, small, kind).sparse(onset):
-                sharp = self.bench.attempt(self._fenced(self.bench.space.plain(row), kind))
+            for row in Probes(bench, small, kind).sparse(onset):
+                sharp = bench.attempt(fit(bench.space.plain(row)))
                 if kind in sharp.faults and sharp.faults[kind].used > PLAIN:
-                    small = shrinker.shrink(sharp)
-                    onset = self._onset(small, kind)
+                    small = shrink(bench, sharp, kind, fit)
+                    onset = length_at_onset(bench, small.case)
                     break
-        return self.admit(small, kind, origin, unshrunk=trial, onset=onset)
+        return self._admit(Found(kind, None, small, trial, origin, onset))
 
-    def _onset(self, trial: Trial, kind: str) -> int | None:
-        """The least length at which the case fails at all."""
-        case, space = trial.case, self.bench.space
-        if case.n <= 2 or space.n.only:
-            return None
-
-        def fails(n: int) -> bool:
-            shorter = self.bench.attempt(space.fit(space.op.resize(case, "n", n)))
-            return n == case.n or bool(shorter.faults.keys() - {"mutated-input"})
-
-        if not fails(case.n - 1):
-            return None if self.bench.exhausted else case.n
-        return first_failing(
-            fails, [*(2**power for power in range((case.n - 1).bit_length())), case.n]
-        )
-
-    def admit(
-        self,
-        trial: Trial,
-        kind: str,
-        origin: str,
-        *,
-        unshrunk: Trial | None = None,
-        onset: int | None = None,
-    ) -> bool:
-        """Confirm a failure with mpmath, record it unless it is an earlier fault, and fence it."""
-        confirmed = self.bench.judged(trial.case, trial.outcome, "confirm")
+    def _admit(self, found: Found) -> bool:
+        """Confirm and diagnose a failure, record it unless it is an earlier fault, and fence it."""
+        kind, case, outcome = found.kind, found.trial.case, found.trial.outcome
+        confirmed = self.bench.judged(case, outcome, "confirm")
         if kind not in confirmed.faults:
             return False
-        probes = Probes(self._at_stable_grade(), trial, kind)
-        note = ""
-        if kind == "inaccurate" and probes.bench.judged(trial.case, trial.outcome).sound:
-            cause, note = None, "It meets the stable grade; tiny results need log1p and the like."
+        bench = self.bench
+        if bench.judge.grade != "stable":  # the causes are mistakes at the stable grade
+            bench = copy.copy(bench)
+            bench.judge = replace(bench.judge, grade="stable")
+        if kind == "inaccurate" and bench.judged(case, outcome).sound:
+            note = "It meets the stable grade; tiny results need log1p and the like."
+            found = replace(found, trial=confirmed, onset=None, note=note)
+            self.fences.closed.add(kind)
         else:
+            probes = Probes(bench, found.trial, kind)
             cause = diagnose(probes)
-        if cause not in SIZE_CAUSES:
-            onset = None
-        if not any(found.explains(kind, cause) for found in self.found):
-            self.found.append(Found(kind, cause, confirmed, unshrunk or trial, origin, onset, note))
-        if note:
-            self.closed.add(kind)
-        else:
-            self._fence(probes, cause, onset)
+            onset = found.onset if cause in SIZE_CAUSES else None
+            found = replace(found, trial=confirmed, cause=cause, onset=onset)
+        if not any(
+            earlier.explains(kind, found.cause, earlier.cause in self.fences.everywhere)
+            for earlier in self.found
+        ):
+            self.found.append(found)
+        if not found.note:
+            self.fences.add(probes, found.cause, found.onset)
         return True
 
-    def _at_stable_grade(self) -> Bench:
-        bench = self.bench
-        if bench.judge.grade != "stable":
-            bench = copy.copy(bench)
-            bench.judge = Judge(bench.space.op, bench.space.format, "stable")
-        return bench
-
-    def _unrepeatable(self, suspect: Suspect) -> None:
-        """A wrong answer is a fault even if it cannot be had again, as after a race."""
+    def _admit_as_it_was(self, suspect: Suspect) -> None:
         trial = self.bench.judged(suspect.case, suspect.outcome, "confirm")
         if suspect.kind in trial.faults:
             note = "It failed once and passed when repeated; look for a race or unset memory."
-            self.found.append(Found(suspect.kind, None, trial, trial, suspect.origin, None, note))
-
-    def _fence(self, probes: Probes, cause: str | None, onset: int | None) -> None:
-        kind = probes.kind
-        if kind in VALUE_KINDS and cause not in STRUCTURAL:
-            # Beside a fault of rounding or range, a faint error is its edge and not another fault.
-            self.bench.floor = max(self.bench.floor, min(PLAIN, probes.trial.wrong * 0.99))
-        if cause == "stale-state":
-            return  # every attempt starts afresh already
-        if kind == "mutated-input" or self.bench.exhausted:
-            self.closed.add(kind)
-        elif cause in SIZE_CAUSES and self._fence_size(probes, cause, onset):
-            return
-        elif cure := self._cure(probes, cause):
-            self.fences.append((kind, cure))
-        elif kind not in VALUE_KINDS:
-            self.closed.add(kind)
-        elif kind != "inaccurate" or cause is None:
-            self.closed.update(VALUE_KINDS)
-        else:
-            self.bench.floor = max(gross(self.bench.space.format), 10 * probes.trial.wrong)
-            self.found = [
-                replace(f, everywhere=True) if f.cause == cause else f for f in self.found
-            ]
-            if cause != "epsilon-or-clip":  # a narrow type has a narrow range too
-                self.fences.append((kind, cures.in_range))
-
-    def _cure(self, probes: Probes, cause: str | None) -> cures.Cure | None:
-        """The least change that takes this fault's trigger away."""
-        choices = _CURES
-        if cause == "wrong-shift" and probes.case.rows == 1:
-            choices = (cures.raised_to_zero, *_CURES)
-        elif cause == "low-precision" and probes.kind == "inaccurate":
-            return None  # another row would pass by luck
-        return next(filter(probes.cured_by, choices), None)
-
-    def _fence_size(self, probes: Probes, cause: str, onset: int | None) -> bool:
-        space, case = self.bench.space, probes.case
-        if case.n > SHORT:
-            # The error of a narrow sum creeps up, and may start sooner on other values.
-            gradual = cause == "narrow-accumulator" and probes.kind == "inaccurate"
-            space = replace(space, n=_below(space.n, (onset or case.n) // (4 if gradual else 1)))
-        elif case.rows > SHORT:
-            space = replace(space, rows=_below(space.rows, case.rows // 4))
-        elif cause == "size-boundary" and (
-            n := next(
-                (
-                    n
-                    for n in (8, 64, 1024, probes.safe_length or 0, case.n - 1)
-                    if probes.passes_at("n", n)
-                ),
-                None,
-            )
-        ):
-            space = replace(space, n=Extent(only=(n,)))
-        elif cause == "size-boundary" and probes.safe_height:
-            space = replace(space, rows=Extent(only=(probes.safe_height,)))
-        changed, self.bench.space = space != self.bench.space, space
-        return changed
-
-
-def _below(extent: Extent, size: int) -> Extent:
-    if extent.only:
-        return Extent(only=tuple(fixed for fixed in extent.only if fixed < size) or extent.only)
-    return Extent(min(extent.most, max(size - 1, 1)))
+            self.found.append(Found(suspect.kind, None, trial, trial, suspect.origin, note=note))
 
 
 def _same(first: Case, second: Case) -> bool:
     pairs = zip(first.parts, second.parts, strict=True)
-    return first.layouts == second.layouts and all(
-        np.array_equal(bits(a), bits(b)) for a, b in pairs
-    )
+    equal = (np.array_equal(bits(one), bits(other)) for one, other in pairs)
+    return first.layouts == second.layouts and all(equal)

@@ -1,4 +1,5 @@
 import math
+import time
 import warnings
 from dataclasses import replace
 
@@ -108,7 +109,21 @@ def test_refusing_special_rows_and_strides_is_no_fault():
 
     result = softfuzz.check(strict, dtype="float32", max_n=9)
     assert result.passed
-    assert "rows with NaN, which the kernel refused" in " ".join(repr(result).split())
+    assert "rows that the kernel refused, with NaN" in " ".join(repr(result).split())
+
+
+def test_a_slow_kernel_is_spared_the_batches_that_would_time_out():
+    heights = []
+
+    def slow(x):
+        heights.append(len(x))
+        time.sleep(len(x) * 1e-5)
+        return SOFTMAX(x)
+
+    result = softfuzz.check(slow, dtype="float32", max_n=2, timeout=1)
+    assert result.passed
+    assert max(heights) < 65537
+    assert "too long for --timeout" in repr(result)
 
 
 def test_a_missing_dtype_is_untested_and_never_a_pass():

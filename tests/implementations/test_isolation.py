@@ -90,3 +90,14 @@ def test_an_interrupted_run_leaves_no_worker_and_the_previous_report(write, jobs
     wait_for(lambda: not any(alive(path) for path in Path().glob("*.pid")))
     assert os.listdir("softfuzz-report") == ["run.json"]
     assert Path("softfuzz-report/run.json").read_text() == "previous"
+
+
+def test_a_known_crash_does_not_hide_a_new_fault(cli, write):
+    line = "check k.py:exits --dtype float32 --max-n 3 --baseline known.json"
+    write("k.py", KERNELS)
+    assert cli(line, "--update-baseline").returncode == 0
+    write("k.py", KERNELS.replace("x - x.max(axis=-1, keepdims=True)", "x"))
+    result = cli(line)
+    assert result.returncode == 1
+    assert "KNOWN" in result.stdout
+    assert "no-shift" in result.stdout
