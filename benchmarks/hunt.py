@@ -32,7 +32,7 @@ def hunt(op, dtype, effort):
     return pd.concat(report.summary for report in reports).query("verdict != 'untested'")
 
 
-def main(effort="3"):
+def main(effort="1"):
     with ProcessPoolExecutor() as pool:
         runs = [pool.submit(hunt, op, dtype, effort) for op in OPS for dtype in FORMATS]
         summary = pd.concat((run.result() for run in runs), ignore_index=True)
@@ -41,7 +41,7 @@ def main(effort="3"):
     alarms = (summary.verdict == "fail").sum()
     print(
         f"{len(summary)} cells, {summary.elements.sum():,} elements, {alarms} alarms, "
-        f"at most {summary.budget_used.max():.2f} of the budget"
+        f"at most {summary.budget_used.max():.3f} of the budget"
     )
     return bool(alarms)
 

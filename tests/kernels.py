@@ -221,6 +221,11 @@ class ShiftByLast(Textbook):
         return finite(x[..., -1:])
 
 
+class ShiftByMinimum(Textbook):
+    def shift(self, x):
+        return finite(-row_max(np.where(np.isfinite(x), -x, -np.inf)))
+
+
 class ShiftByMagnitude(Textbook):
     def shift(self, x):
         return row_max(np.abs(finite(x)))
@@ -364,6 +369,16 @@ class ZeroPadded(Textbook):
         return super().normaliser(np.pad(x, ((0, 0), (0, -x.shape[1] % 32))))
 
 
+class PaddedWithAFloor(Textbook):
+    def normaliser(self, x):
+        return super().normaliser(np.pad(x, ((0, 0), (0, -x.shape[1] % 8)), constant_values=-1e4))
+
+
+class WrappedRows(Textbook):
+    def store(self, y):
+        return y[np.arange(len(y)) % 128]
+
+
 class StopsAt3000(Textbook):
     def sum(self, terms):
         return super().sum(terms[..., :3000])
@@ -502,6 +517,7 @@ _FAULTS = {
     "wrong-shift": {
         BatchMaximum: "softmax:f32 logsumexp:f64 cross_entropy:bf16",
         ShiftByLast: "log_softmax:f32 cross_entropy_grad:f32",
+        ShiftByMinimum: "log_softmax:f32",
         ShiftByMagnitude: "softmax:f16",
         ShiftOnlyIfLarge: "softmax:f32",
         FiniteFloor: "softmax:f16 logsumexp:f32",
@@ -545,6 +561,8 @@ _FAULTS = {
         DroppedTail: "softmax:bf16 cross_entropy:f32 softmax_vjp:f32",
         VectorOnly: "softmax:f32",
         ZeroPadded: "softmax:f32 logsumexp:bf16 cross_entropy_grad:f16",
+        PaddedWithAFloor: "softmax:f32",
+        WrappedRows: "logsumexp:f16",
         StopsAt3000: "softmax:f32 log_softmax_vjp:f32",
         StopsAt65536: "cross_entropy:bf16",
         NoRescale: "log_softmax:f16 logsumexp:f64",

@@ -132,7 +132,7 @@ class Budget:
 
     def rounded(self, values: Floats) -> Floats:
         """R times values that are not negative; an infinity counts as the largest float."""
-        return self.last * values.clip(0, sys.float_info.max)
+        return np.asarray(self.last * values.clip(0, sys.float_info.max))
 
     def surprisal(self, values: Floats) -> Floats:
         error = self.rounded(values)

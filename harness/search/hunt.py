@@ -105,7 +105,7 @@ class _Call:
         if used.max(initial=0) <= 1:
             return
         regimes = self.regime_of[span]
-        for kind, table in failures(measure).items():
+        for kind, table in failures(measure, self.hunt.bench.space.format).items():
             worst = table.max(axis=1)[: len(regimes)]
             for regime in np.unique(regimes[worst > 0]):
                 row = int(np.where(regimes == regime, worst, 0).argmax())

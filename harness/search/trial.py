@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..core.dtypes import Array, bits, wide
+from ..core.dtypes import Array, Format, bits, wide
 from ..core.layouts import CONTIGUOUS
 from ..implementations.kernel import Kernel, Outcome
 from ..judging.expectation import Measure
@@ -47,10 +47,10 @@ class Trial:
         return self.measure is not None and not self.wrong
 
 
-def failures(measure: Measure) -> dict[str, Array]:
+def failures(measure: Measure, format: Format) -> dict[str, Array]:
     """For each kind of wrong value, its share of budget where it occurs, and 0 elsewhere."""
     failed = measure.used > 1
-    special = measure.special | ~np.isfinite(measure.true)
+    special = measure.special | ~(np.abs(measure.true) <= format.largest)
     nonfinite = ~np.isfinite(measure.got)
     masks = (failed & ~special & nonfinite, failed & ~special & ~nonfinite, failed & special)
     return {
@@ -136,7 +136,7 @@ class Bench:
             return Trial(case, outcome, None, faults)
         measure = self.judge.measure(self.space.op.arguments(*case.parts), outcome.values, depth)
         if measure.used.max() > 1:
-            for kind, used in failures(measure).items():
+            for kind, used in failures(measure, self.space.format).items():
                 row, column = divmod(int(used.argmax()), used.shape[1])
                 if kind != "inaccurate" or used[row, column] > self.floor:
                     faults[kind] = Fault(float(used[row, column]), row, column)

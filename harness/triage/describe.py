@@ -104,7 +104,7 @@ def _symptom(found: Found, got: float | None, true: float | None, allowed: float
     if found.kind == "nonfinite":
         return f"{value} where the true value is finite"
     if found.kind == "special-value":
-        return f"{value} where the result must be {'NaN' if math.isnan(true) else true}"
+        return f"{value} where the true value is {true:g}".replace("nan", "NaN")
     used = found.trial.faults[found.kind].used
     if abs(got - true) <= allowed:
         return f"out of line with the rest of its row, by {used:.3g} times the budget"

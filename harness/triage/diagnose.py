@@ -104,9 +104,11 @@ def _length(probes: Probes) -> str | None:
         return "size-boundary"
     if probes.case.n <= SHORT:
         return None
-    if _sums_in_16_bits(probes) or _overflows_in_16_bits(probes):
+    # A floor under tiny probabilities also spoils long rows, where every probability is tiny.
+    if (_sums_in_16_bits(probes) and not _has_floor(probes)) or _overflows_in_16_bits(probes):
         return "narrow-accumulator"
-    if probes.trial.wrong > min(probes.gross, SUDDEN) and probes.passes_at("n", probes.case.n - 1):
+    sudden = max(min(probes.gross, SUDDEN), 3 * probes.bench.floor)
+    if probes.trial.wrong > sudden and probes.passes_at("n", probes.case.n - 1):
         return "size-boundary"
     return None
 
@@ -143,7 +145,7 @@ def _batch(probes: Probes) -> str | None:
         if dropped and dropped.used > probes.gross:
             return "size-boundary" if case.rows > 2 else UNKNOWN
         return "narrow-accumulator" if case.rows > SHORT or probes.kind == "nonfinite" else None
-    if case.rows > 1 and probes.cured_by(cures.recentred):
+    if 1 < case.rows <= SHORT and probes.cured_by(cures.recentred):
         alike = op.take(case, "rows", np.full(case.rows, probes.failing_row))
         if probes.run(alike).sound:
             return "wrong-shift"
@@ -171,7 +173,12 @@ def _offset(probes: Probes) -> str | None:
     ties = row(far, far)
     if not ties.wrong:
         apart = row(far / 2, far) if abs(far) < format.largest else row(peak / 2, peak)
-        return None if _nonfinite(apart) else "epsilon-or-clip" if apart.wrong else UNKNOWN
+        if apart.wrong:
+            return None if _nonfinite(apart) else "epsilon-or-clip"
+        if peak - float(probes.logits[np.isfinite(probes.logits)].min()) > format.largest:
+            return UNKNOWN  # it is the gap that overflows
+        # Round numbers pass, so the shift, or the logits before it, lose digits.
+        return "wrong-shift" if probes.kind == "nonfinite" else "low-precision"
     mirrored = row(-far, -far)
     vanished = ties.measure and not ties.measure.got.any() and not probes.op.logarithmic
     if _nonfinite(ties) or vanished:
@@ -211,7 +218,8 @@ def _lost_to_a_gap(probes: Probes) -> str | None:
     # A wrong shift spoils the winner's result too, and starts at no point of underflow.
     x = probes.space.logits(np.array([[0, -DEEP_GAP]]))
     winner = probes.run(Case((x, *probes.op.plain(probes.space.format, -x).parts[1:]))).measure
-    underflow = any(
+    # But a label or cotangent can carry the loser's 0 * inf over to it.
+    underflow = probes.op.sides and any(
         _nonfinite(row(0, -1.2 * gap)) and not _nonfinite(row(0, -0.55 * gap)) for gap in UNDERFLOWS
     )
     spared = winner is not None and np.isfinite(winner.got[0, 0])
@@ -223,23 +231,28 @@ def _inaccuracy(probes: Probes) -> str | None:
     everyday = [row(0, -0.7), row(0, 0), row(0.3, -0.1, -1, -2.3, -3.6)]
     if probes.kind == "nonfinite" or any(map(_wild, everyday)):
         return None
-    deep, deeper = row(0, -DEEP_GAP), row(0, -2 * DEEP_GAP)
-    floors = [trial.measure.got for trial in (deep, deeper) if trial.wrong and trial.measure]
-    if len(floors) == 2 and np.array_equal(floors[0], floors[1]):
-        return "epsilon-or-clip"  # a floor under the result
-    if _fades_with_length(probes):
+    if _has_floor(probes) or _fades_with_length(probes):
         return "epsilon-or-clip"
     needs_gap = all(trial.sound for trial in everyday) and probes.cured_by(cures.narrowed)
     if (probes.case.n > 2 or not needs_gap) and _sums_in_16_bits(probes):
         return "narrow-accumulator"
+    if needs_gap and probes.case.n > SHORT and probes.trial.wrong < probes.gross:
+        return None  # many small terms go missing, to a cut-off or into a narrow sum
     if needs_gap:
         seen = probes.logits[np.isfinite(probes.logits)]
         gap = float(seen.max()) - float(seen.min())
         wider = (row(0, -gap * times) for times in (1.5, 2, 4))
         return "epsilon-or-clip" if any(map(_cut_off, (probes.trial, *wider))) else "low-precision"
-    return (
-        None if _wild(probes.trial) and probes.trial.wrong > probes.gross / 10 else "low-precision"
-    )
+    if not _wild(probes.trial) or probes.trial.wrong < probes.gross / 10:
+        return "low-precision"
+    return "epsilon-or-clip" if probes.cured_by(cures.calmed) else None  # a clipped cotangent
+
+
+def _has_floor(probes: Probes) -> bool:
+    """Whether two gaps, both far too wide, give one and the same wrong result."""
+    trials = (probes.row(0, -DEEP_GAP * times) for times in (1, 2))
+    results = [trial.measure.got for trial in trials if trial.wrong and trial.measure]
+    return len(results) == 2 and np.array_equal(results[0], results[1])
 
 
 def _wild(trial: Trial) -> bool:

@@ -132,7 +132,7 @@ class Triage:
             cause = diagnose(probes)
             onset = found.onset if cause in SIZE_CAUSES else None
             found = replace(found, trial=confirmed, cause=cause, onset=onset)
-        if not any(
+        if not self._spoilt(kind) and not any(
             earlier.explains(kind, found.cause, earlier.cause in self.fences.everywhere)
             for earlier in self.found
         ):
@@ -140,6 +140,11 @@ class Triage:
         if not found.note:
             self.fences.add(probes, found.cause, found.onset)
         return True
+
+    def _spoilt(self, kind: str) -> bool:
+        """Whether stale state, found earlier, now breaks even the simplest row."""
+        stale = kind in VALUE_KINDS and any(found.cause == "stale-state" for found in self.found)
+        return stale and not self.bench.attempt(self.bench.space.plain([0])).sound
 
     def _admit_as_it_was(self, suspect: Suspect) -> None:
         trial = self.bench.judged(suspect.case, suspect.outcome, "confirm")

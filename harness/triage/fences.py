@@ -74,10 +74,10 @@ class Fences:
             space = replace(space, rows=_below(space.rows, case.rows // 4))
         elif cause == "size-boundary":
             lengths = (8, 64, 1024, probes.safe_length or 0, case.n - 1)
-            if safe := next((n for n in lengths if probes.passes_at("n", n)), None):
-                space = replace(space, n=Extent(only=(safe,)))
-            elif probes.safe_height:
+            if probes.safe_height and not probes.safe_length:
                 space = replace(space, rows=Extent(only=(probes.safe_height,)))
+            elif safe := next((n for n in lengths if probes.passes_at("n", n)), None):
+                space = replace(space, n=Extent(only=(safe,)))
         changed, self.bench.space = space != self.bench.space, space
         return changed
 

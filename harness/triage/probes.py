@@ -84,12 +84,16 @@ class Probes:
     @cached_property
     def safe_length(self) -> int | None:
         """A length at which the case passes, if its own length breaks a row that is fine there."""
-        for n in (self.case.n - 1, *POWERS):
+        for n in (self.case.n - 1, *POWERS[1:]):
             if 1 < n != self.case.n and self.passes_at("n", n):
-                if not any(self._broken(self.case.n)):
-                    return None
                 if self.breaks_sparse_rows(self.case.n, unlike=n):
                     return n
+                # Or the case fails again as soon as it outgrows a block.
+                longer = self.op.resize(self.case, "n", n + 1)
+                if n > self.case.n and self.run(longer).wrong > self.gross:
+                    return n
+                if not any(self._broken(self.case.n)):
+                    break
         return None
 
     @cached_property

@@ -18,6 +18,7 @@ def find_stale_state(bench: Bench) -> Trial | None:
         (first, second),
         (plain([1000, 0]), first),
         (plain([-1000, -1000]), first),
+        (plain([2, 2, 2]), first),
         (plain(np.full((33, 129), 5.0)), first),
     ):
         trial = bench.attempt(replace(case, before=before), fresh=False)

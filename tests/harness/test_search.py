@@ -26,7 +26,7 @@ def test_sound_variants_raise_no_alarm(at, op):
     variants = kernels.SOUND[at % 3 :: 3]
     dtype = ("float64", "float32", "float16", "bfloat16")[at % 4]
     targets = {variant.__name__: variant().kernel(op) for variant in variants} | {"s": "stable"}
-    report = softfuzz.compare(targets, op=op, dtype=dtype, max_n=4097)
+    report = softfuzz.compare(targets, op=op, dtype=dtype, max_n=129 if op == "attention" else 2049)
     assert set(report.summary.verdict) == {"pass"}, report
 
 

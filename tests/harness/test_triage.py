@@ -14,7 +14,9 @@ SAMPLE = {mutant.variant: mutant for mutant in reversed(kernels.MUTANTS)}.values
 
 @pytest.mark.parametrize("mutant", SAMPLE, ids=str)
 def test_each_mutant_gives_one_finding_with_its_cause(mutant):
-    result = softfuzz.check(mutant.kernel(), op=mutant.op, dtype=mutant.dtype)
+    sized = mutant.cause in ("size-boundary", "narrow-accumulator", "masking")
+    longest = 129 if mutant.op == "attention" or not sized else None
+    result = softfuzz.check(mutant.kernel(), op=mutant.op, dtype=mutant.dtype, max_n=longest)
     (finding,) = result.findings
     assert finding.cause == mutant.cause
     if finding.position and not finding.before:

@@ -67,7 +67,7 @@ def test_the_page_stands_alone_and_keeps_users_text_as_text(report):
         assert not {"script", "img", "link"} & set(page.tags)
         assert page.tags.count("svg") == 3
         assert '<script>alert("x")</script>' in page.text
-        parts = ("Findings", "88.723", "subnormal results: kept", "Not tested", "Seed 0")
+        parts = ("Findings", "overflow 88.72", "subnormal results: kept", "Not tested", "Seed 0")
         assert re.search(".*".join(parts), page.text, re.DOTALL)
 
 
