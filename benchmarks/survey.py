@@ -28,7 +28,7 @@ A dash is an op or dtype that the library lacks. Gradients go through autograd.
 
 def confirm(finding):
     code = f"import sys; sys.modules['softfuzz'] = None\n{finding.snippet}"
-    printed = subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1]
+    printed = subprocess.check_output([sys.executable, "-Wignore", "-c", code], text=True)
     assert str(float(printed)) == str(finding.got), finding.snippet
 
 

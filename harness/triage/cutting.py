@@ -1,6 +1,7 @@
 """Shrink a case by dropping rows and columns."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,9 +16,7 @@ from .simplicity import FEW_VALUES
 
 def cut(best: Best) -> None:
     if best.case.rows > SHORT and not _keep_few(best, "rows"):
-        # Alike rows can be cut anywhere.
-        rows = best.case.rows
-        any(best.take(best.case, "rows", np.full(rows, at)) for at in best.notable("rows"))
+        _make_rows_alike(best)
     _cut_axis(best, "rows")
     if best.case.n > SHORT:
         _keep_few(best, "n")
@@ -25,6 +24,17 @@ def cut(best: Best) -> None:
         flatten(best, 0)  # first, since a flat row can then be cut anywhere
     for axis in dict.fromkeys(("n", *(axis for axes in best.op.axes for axis in axes))):
         _cut_axis(best, axis)
+
+
+def _make_rows_alike(best: Best) -> None:
+    """A batch of one row repeated can be cut anywhere."""
+    case = best.case
+    for at in best.notable("rows"):
+        alike = best.op.take(case, "rows", np.full(case.rows, at))
+        # Plain labels sit on the loser, which raises the loss.
+        plain = replace(alike, parts=best.op.plain(best.space.format, alike.x).parts)
+        if best.offer(alike) or best.offer(plain):
+            return
 
 
 def _keep_few(best: Best, axis: str) -> bool:

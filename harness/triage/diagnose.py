@@ -102,6 +102,8 @@ def _masks(probes: Probes) -> str | None:
 def _length(probes: Probes) -> str | None:
     if probes.safe_length:
         return "size-boundary"
+    if _cancels_in_16_bits(probes):
+        return "narrow-accumulator"
     if probes.case.n <= SHORT:
         return None
     # A floor under tiny probabilities also spoils long rows, where every probability is tiny.
@@ -123,6 +125,16 @@ def _sums_in_16_bits(probes: Probes) -> bool:
         wrong = next((length for length in lengths if flat(length).wrong), None)
         return wrong is not None and not probes.breaks_sparse_rows(wrong, unlike=4)
     return flat(4).sound and flat(8192).wrong > probes.gross / 100 > flat(3).wrong * 10
+
+
+def _cancels_in_16_bits(probes: Probes) -> bool:
+    """A flat row is right, but for cotangents whose sum cancels and so bares its rounding."""
+    case = probes.case
+    if probes.space.format.precision > 11 or case.n <= 2 or len(np.unique(probes.logits)) > 1:
+        return False
+    sides = [wide(part) for part in case.parts[1:] if part.shape == case.x.shape]
+    cancels = any(abs(side.sum()) < 0.2 * np.abs(side).sum() for side in sides)
+    return cancels and probes.flat(case.n).sound
 
 
 def _overflows_in_16_bits(probes: Probes) -> bool:

@@ -52,7 +52,8 @@ class Triage:
         queue = sorted(suspects, key=lambda suspect: suspect.rank)
         # A fault on ordinary rows comes first, as it shows in many ways on the others.
         for suspect in (each for each in queue if each.origin == "ordinary"):
-            if suspect.kind in VALUE_KINDS and suspect.case.n <= SHORT:
+            small = suspect.case.n <= SHORT and suspect.case.x.size <= 2 * CHEAP
+            if suspect.kind in VALUE_KINDS and small:
                 self._pursue(suspect, cures.ordinary(self.bench.space, suspect.case))
         tried = set()
         for suspect in queue:

@@ -79,6 +79,7 @@ def test_known_library_faults_are_found(cell, options, direct, true, cause):
     library, op, dtype = cell.split()
     findings = softfuzz.check(library, op=op, dtype=dtype, **options).findings
     assert cause in [finding.cause for finding in findings]
+    assert all(len(finding.snippet) < 2000 for finding in findings)
 
 
 @pytest.mark.parametrize(
