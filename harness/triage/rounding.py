@@ -79,14 +79,17 @@ def _round_values(best: Best, position: int) -> None:
         small = np.abs(values) < 1e15
         rounded = (np.round(np.where(small, values, 0), places) + 0.0 for places in range(3))
         any(best.put(position, np.where(small, each, values)) for each in rounded)
-    distinct = np.unique(wide(best.case.parts[position]))
-    for value in sorted(distinct.tolist(), key=abs, reverse=True)[:FEW_VALUES]:
+    tried: set[str] = set()
+    for _ in range(FEW_VALUES):  # the largest value not yet tried, among those that remain
         values = wide(best.case.parts[position])
+        distinct = np.unique(values).tolist()
+        value = max((each for each in distinct if str(each) not in tried), key=abs, default=None)
+        if value is None:
+            break
         here = np.isnan(values) if math.isnan(value) else values == value
-        others = distinct.tolist() if len(distinct) <= 4 else []
-        if here.any():
-            choices = (0.0, *others, *_rounder(value))
-            any(best.put(position, np.where(here, simpler, values)) for simpler in choices)
+        choices = (0.0, *(distinct if len(distinct) <= 4 else ()), *_rounder(value))
+        if not any(best.put(position, np.where(here, simpler, values)) for simpler in choices):
+            tried.add(str(value))
 
 
 def _rounder(value: float) -> Iterator[float]:

@@ -103,16 +103,17 @@ def _infer_framework(spec: Spec, function: Callable[..., Any]) -> str:
         return "numpy"
 
     returned: list[Any] = []
+    types: dict[str, Any] = {"labels": np.int64, "keep": np.bool}
 
     def works(framework: str) -> bool:
         plain = replace(spec.settings, grad=False, device=None)
-        trial = replace(spec, op=_called_as(spec).name, dtype="float32", settings=plain)
+        trial = replace(spec, op=_called_as(spec).name, settings=plain)
         binding = _bind(trial, function, "", framework)
         recording = replace(
             binding, function=lambda *arrays: returned.append(binding.function(*arrays))
         )
         arguments = [
-            np.zeros(_trial_shape(axes, spec), {"labels": "i8", "keep": "?"}.get(name, "f4"))
+            np.zeros(_trial_shape(axes, spec), types.get(name, spec.format.dtype))
             for name, axes in trial.signature.takes.items()
         ]
         LocalKernel(trial, recording)(arguments, [CONTIGUOUS] * len(arguments))
@@ -121,8 +122,10 @@ def _infer_framework(spec: Spec, function: Callable[..., Any]) -> str:
     if works("numpy"):
         first = returned[0][0] if isinstance(returned[0], tuple) and returned[0] else returned[0]
         return "jax" if _package(type(first)) in ("jax", "jaxlib") else "numpy"
-    # A GPU kernel refuses every array on the CPU, but then the user has named a device.
-    return next(filter(works, loaded), loaded[0] if spec.settings.device else "numpy")
+    # It may refuse the trial's size or device; then go by the framework that it mentions.
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    mentioned = [name for name in loaded if name in names or spec.settings.device]
+    return next(filter(works, loaded), next(iter(mentioned), "numpy"))
 
 
 def _trial_shape(axes: tuple[str, ...], spec: Spec) -> tuple[int, ...]:

@@ -89,6 +89,7 @@ def test_a_student_learns_which_output_is_wrong():
     assert finding.symptom.startswith("loss is right and dW is wrong")
     assert finding.got == pytest.approx(2 * finding.expected)
     assert sum(array.size for array in finding.inputs) <= 6
+    assert all((array == np.rint(array)).all() for array in finding.inputs)
 
 
 @pytest.mark.parametrize(
