@@ -253,7 +253,8 @@ def _inaccuracy(probes: Probes) -> str | None:
     if needs_gap:
         seen = probes.logits[np.isfinite(probes.logits)]
         gap = float(seen.max()) - float(seen.min())
-        wider = (row(0, -gap * times) for times in (1.5, 2, 4))
+        # Two losers, since the one with the label may hide its probability beside a 1.
+        wider = (row(0, -gap * times, -gap * times) for times in (1.5, 2, 4))
         return "epsilon-or-clip" if any(map(_cut_off, (probes.trial, *wider))) else "low-precision"
     if not _wild(probes.trial) or probes.trial.wrong < probes.gross / 10:
         return "low-precision"
