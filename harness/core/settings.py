@@ -15,7 +15,7 @@ from .signatures import SIGNATURES
 GRADES = ("stable", "accurate")
 CHECK_DTYPES = ("float32", "float64")
 FRAMEWORKS = ("numpy", "torch", "jax")
-# The judge holds some thirty float64 copies of one row, which is 500 MB at this length.
+# The judge holds some thirty float64 copies of one row, so its memory grows with the length.
 LONGEST_ROW = 2**21
 
 

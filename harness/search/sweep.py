@@ -51,6 +51,8 @@ class Batch:
 
 def fair_shape(space: Space, rows: int, n: int) -> Shape:
     n = space.n.nearest(min(n, space.op.longest))
+    if space.n.only:  # the rows were chosen for another length, perhaps a far shorter one
+        rows = min(rows, max(1, 4 * SMALL // n))
     return space.rows.nearest(space.op.height(rows, n)), n
 
 

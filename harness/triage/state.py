@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..search.sweep import fair_shape
 from ..search.trial import Bench, Trial
 
 
@@ -19,7 +20,7 @@ def find_stale_state(bench: Bench) -> Trial | None:
         (plain([1000, 0]), first),
         (plain([-1000, -1000]), first),
         (plain([2, 2, 2]), first),
-        (plain(np.full((33, 129), 5.0)), first),
+        (plain(np.full(fair_shape(bench.space, 33, 129), 5.0)), first),
     ):
         trial = bench.attempt(replace(case, before=before), fresh=False)
         if not trial.sound:

@@ -74,6 +74,13 @@ def test_a_default_run_passes_131072_columns_in_few_shapes(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_long_fixed_length_comes_in_short_batches():
+    heights = set()
+    result = softfuzz.check(lambda x: heights.add(len(x)) or SOFTMAX(x), dtype="float32", n=200000)
+    assert result.passed
+    assert max(heights) <= 2
+
+
 def test_search_and_shrinking_stay_inside_the_limits():
     seen = []
     kernel = recorder(seen, kernels.EpsilonInSum().kernel("softmax"))

@@ -32,7 +32,8 @@ def test_a_size_fault_is_shrunk_to_its_first_length_and_to_runs():
     assert len(np.unique(x)) <= 2
 
 
-def test_the_message_gives_the_input_the_truth_and_the_cause():
+def test_the_message_gives_the_input_the_truth_and_the_cause(monkeypatch):
+    monkeypatch.setattr("softfuzz.pytest_plugin.session", None)  # keep it out of this run's summary
     with pytest.raises(AssertionError) as raised:
         softfuzz.assert_stable("naive", dtype="float32", max_n=4)
     head, x, y, cause, *_ = str(raised.value).splitlines()
