@@ -1,6 +1,5 @@
 """The Python API. Keywords mirror the command line's options: `max_abs=50`, `no_masks=True`."""
 
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,15 +14,13 @@ from .implementations.builtin import builtins_for
 from .implementations.isolation import Kernels
 from .implementations.kernel import Target
 from .implementations.loading import name_of, target_of
-from .reports.files import check_writable
+from .reports.files import File, check_writable
 from .reports.messages import cell_lines
 from .reports.report import Report
 from .running.baseline import open_baseline
 from .running.baseline import update_baseline as record_baseline
 from .running.job import Job
 from .running.runner import run_jobs
-
-File = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, repr=False)

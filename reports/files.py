@@ -7,13 +7,14 @@ from pathlib import Path
 
 from ..core.errors import UsageError
 
+File = str | os.PathLike[str]
 REPORT_FILES = (
     *("summary.csv", "errors.csv", "overflow.csv", "findings.csv"),
     *("report.md", "report.html", "run.json"),
 )
 
 
-def check_writable(folder: str | os.PathLike[str], names: Iterable[str] = REPORT_FILES) -> None:
+def check_writable(folder: File, names: Iterable[str] = REPORT_FILES) -> None:
     """Fail now, not after the search. Creates nothing."""
     path = Path(folder).absolute()
     try:

@@ -10,14 +10,12 @@ from typing import TYPE_CHECKING
 from ..core.errors import UsageError
 from ..core.records import Run
 from . import pages, storage, terminal
-from .files import check_writable, write_files
+from .files import File, check_writable, write_files
 from .junit import junit_text
 from .tables import TABLES
 
 if TYPE_CHECKING:
     import pandas as pd
-
-File = str | os.PathLike[str]
 
 
 class Report:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import math
-import os
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -17,9 +16,9 @@ from ..core.layouts import arrange
 from ..core.records import KINDS, Finding, Known, Run
 from ..core.settings import parse_settings
 from ..core.signatures import SIGNATURES
+from .files import File
 
 FORMAT_VERSION = 1  # of both files
-File = str | os.PathLike[str]
 
 
 def run_text(run: Run) -> str:

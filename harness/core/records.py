@@ -93,6 +93,11 @@ class Finding:
         return tuple(arrange(item.values(), item.layout, self.axis) for item in self.arguments)
 
 
+def fault_text(fault: "Finding | Known", input_text: str) -> str:
+    """How a fault that is gone is listed in `Cell.fixed`."""
+    return f"{fault.kind}, {fault.cause or 'cause unknown'}: {input_text}"
+
+
 @dataclass(frozen=True)
 class Statistics:
     """The errors in a set of rows. ULP, absolute and relative errors cover finite outputs."""

@@ -66,9 +66,8 @@ def run_group(
         batches = itertools.chain(sweep(space, sweep_rng, first=not number), fuzz(space, rng))
         if not run(batches, np.inf if number < settings.effort else deadline):
             break
-        seed = rng.integers(
-            2**32
-        )  # the same for each, so that a cell does not depend on its company
+        # The same for each, so that a cell does not depend on its company.
+        seed = rng.integers(2**32)
         for hunt in hunts:
             climb(space, np.random.default_rng(seed), hunt.score)
         if number + 1 >= settings.effort and time.monotonic() > deadline:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..core.errors import UnsupportedError, UsageError
-from ..core.records import KINDS, Cell, Run, Verdict
+from ..core.records import KINDS, Cell, Run, Verdict, fault_text
 from ..implementations.isolation import Kernels
 from ..implementations.kernel import Spec
 from ..triage.describe import finding, restored
@@ -64,6 +64,6 @@ def _replay_cell(task: Task, cell: Cell, kernels: Kernels) -> Cell:
             found = Found(kinds[0], cause, trial, trial, saved.origin, onset)
             failing.append(finding(bench, found, cell.settings.axis, cell.settings.device))
         else:
-            fixed.append(f"{saved.kind}, {saved.cause or 'cause unknown'}: {saved.input_text}")
+            fixed.append(fault_text(saved, saved.input_text))
     verdict: Verdict = "fail" if failing else "pass"
     return replace(task.untested(""), verdict=verdict, findings=tuple(failing), fixed=tuple(fixed))

@@ -11,7 +11,7 @@ import numpy as np
 from ..core.dtypes import FORMATS, is_float
 from ..core.errors import UnsupportedError
 from ..core.layouts import CONTIGUOUS
-from ..core.records import KINDS, Cell, Finding, Group, Known, Overflow, Status
+from ..core.records import KINDS, Cell, Finding, Group, Known, Overflow, Status, fault_text
 from ..implementations.isolation import Kernels
 from ..search.hunt import Hunt
 from ..search.onsets import conventions, length_onset, value_onset
@@ -50,7 +50,7 @@ def conclude(
         verdict="pass" if all(each.status == "known" for each in findings) else "fail",
         findings=findings,
         fixed=tuple(
-            f"{entry.kind}, {entry.cause or 'cause unknown'}: {entry.input}"
+            fault_text(entry, entry.input)
             for entry in known
             if (entry.kind, entry.cause) not in present and not hunt.halted
         ),
@@ -74,12 +74,10 @@ def _untestable(task: Task, hunt: Hunt, kernels: Kernels) -> str | None:
     message = suspect.outcome.message
     if message.startswith("NotImplementedError"):
         return message
+    space = hunt.bench.space
+    plain = space.op.arguments(*space.plain(np.zeros(suspect.case.x.shape)).parts)
     for name in FORMATS.keys() - {task.spec.dtype}:
-        case = hunt.bench.space.plain(np.zeros(suspect.case.x.shape))
-        arguments = [
-            FORMATS[name].round(array) if is_float(array) else array
-            for array in hunt.bench.space.op.arguments(*case.parts)
-        ]
+        arguments = [FORMATS[name].round(array) if is_float(array) else array for array in plain]
         with contextlib.suppress(UnsupportedError):
             other = kernels.open(replace(task.spec, dtype=name))
             if other(arguments, [CONTIGUOUS] * len(arguments)).failure != "exception":

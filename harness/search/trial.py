@@ -41,6 +41,11 @@ class Trial:
             (self.faults[kind].used for kind in VALUE_KINDS if kind in self.faults), default=0
         )
 
+    def failing_row(self, kind: str) -> int:
+        """The row of logits at fault; the first, if the op pools them."""
+        by_rows = self.measure is not None and len(self.measure.used) == self.case.rows
+        return self.faults[kind].row if by_rows else 0
+
     @property
     def sound(self) -> bool:
         """Whether it returned the right values."""

@@ -19,6 +19,7 @@ class Best:
         self.bench, self.space, self.op = bench, bench.space, bench.space.op
         self.trial, self.kind, self.fit = trial, kind, fit
         self.goal = 1.0  # the share of budget that a candidate must exceed
+        self.complexity = complexity(trial.case, self.space.format)
         self.calls = self.elements = 0
 
     @property
@@ -34,14 +35,15 @@ class Best:
         if self.calls > MOST_CALLS or self.elements > MOST_ELEMENTS:
             return False
         candidate = self.fit(candidate)
-        if complexity(candidate, self.space.format) >= complexity(self.case, self.space.format):
+        simpler = complexity(candidate, self.space.format)
+        if simpler >= self.complexity:
             return False
         self.calls += 1
         self.elements += candidate.x.size
         trial = self.bench.attempt(candidate)
         fault = trial.faults.get(self.kind)
         if fault and fault.used > self.goal:
-            self.trial = trial
+            self.trial, self.complexity = trial, simpler
         return self.trial is trial
 
     def take(self, case: Case, axis: str, kept: Array | list[int]) -> bool:
@@ -54,14 +56,13 @@ class Best:
 
     def notable(self, axis: str) -> list[int]:
         """The positions likeliest to matter, most likely first."""
-        case, fault, measure = self.case, self.trial.faults[self.kind], self.trial.measure
-        by_rows = measure is not None and len(measure.used) == case.rows
+        case, fault = self.case, self.trial.faults[self.kind]
+        row = self.trial.failing_row(self.kind)
         seen = visible(self.space, case)
         if axis == "rows":
             peak = seen.max(axis=1)
-            found = [fault.row * by_rows, peak.argmax(), peak.argmin(), seen.min(axis=1).argmin()]
+            found = [row, peak.argmax(), peak.argmin(), seen.min(axis=1).argmin()]
         elif axis == "n":
-            row = fault.row * by_rows
             labels = [
                 part[min(row, len(part) - 1)] for part in case.parts if part.dtype.kind == "i"
             ]

@@ -26,8 +26,7 @@ class Probes:
         self.bench, self.space, self.op = bench, bench.space, bench.space.op
         self.trial, self.case, self.kind = trial, trial.case, kind
         self.gross = gross(self.space.format)
-        by_rows = trial.measure is not None and len(trial.measure.used) == self.case.rows
-        self.failing_row = trial.faults[kind].row * by_rows
+        self.failing_row = trial.failing_row(kind)
         self.logits = visible(self.space, self.case)[self.failing_row]
         self._sparse_results: dict[int, list[bool]] = {}
 
