@@ -1,10 +1,21 @@
 import json
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
 import kernels
 import softfuzz
+
+SOFTMAX = """
+import numpy as np
+
+def softmax(x):
+    e = np.exp(x - {shift})
+    {extra}
+    return e / e.sum(axis=-1, keepdims=True)
+"""
+MAXIMUM = "x.max(axis=-1, keepdims=True)"
 
 
 def check(*variants, name="mine", **options):
@@ -62,3 +73,36 @@ def test_a_damaged_baseline_is_not_overwritten():
     with pytest.raises(softfuzz.UsageError, match="merge conflict on line 2"):
         check(kernels.NoShift, update_baseline=True)
     assert Path("known.json").read_text().endswith("ours")
+
+
+def test_a_gate_goes_red_green_red_and_reports_the_fix(cli, write, monkeypatch):
+    write(
+        "pyproject.toml",
+        """
+        [tool.softfuzz]
+        baseline = "known.json"
+        max-n = 9
+        targets = [{ target = "k.py:softmax", dtype = ["float32"] }]
+        """,
+    )
+    write("k.py", SOFTMAX.format(shift=0, extra=""))
+    write("known.json", '{"format": "softfuzz baseline", "format_version": 1, "faults": []}')
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
+    assert cli("check --junit junit.xml").returncode == 1
+    assert "no-shift" in ElementTree.parse("junit.xml").find(".//failure").text
+    assert "no-shift" in Path("summary.md").read_text()
+    replayed = cli("replay softfuzz-report/run.json")
+    assert (replayed.returncode, replayed.stdout.splitlines()[0]) == (1, "Loading k.py:softmax")
+
+    assert cli("check --update-baseline").returncode == 0
+    assert cli("check --seed 7").returncode == 0
+    write("k.py", SOFTMAX.format(shift=0, extra="x *= 2"))
+    assert "FAIL  k.py:softmax  softmax  float32: overwrites x" in cli("check").stdout
+
+    write("k.py", SOFTMAX.format(shift=MAXIMUM, extra=""))
+    assert cli("replay softfuzz-report").returncode == 0
+    Path("below").mkdir()
+    monkeypatch.chdir("below")
+    fixed = cli("check")
+    assert fixed.returncode == 0
+    assert "FIXED" in fixed.stdout

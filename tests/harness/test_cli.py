@@ -3,7 +3,6 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pandas as pd
 import pytest
@@ -91,39 +90,6 @@ def test_bad_input_gets_one_message_and_exit_2(cli, write, line, message):
 def test_a_fault_outranks_an_untested_cell(cli):
     assert cli("check online --op softmax_vjp").returncode == 2
     assert cli("check online naive --op softmax_vjp --max-n 2 --dtype float32").returncode == 1
-
-
-def test_a_gate_goes_red_green_red_and_reports_the_fix(cli, write, monkeypatch):
-    write(
-        "pyproject.toml",
-        """
-        [tool.softfuzz]
-        baseline = "known.json"
-        max-n = 9
-        targets = [{ target = "k.py:softmax", dtype = ["float32"] }]
-        """,
-    )
-    write("k.py", SOFTMAX.format(shift=0, extra=""))
-    write("known.json", '{"format": "softfuzz baseline", "format_version": 1, "faults": []}')
-    monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
-    assert cli("check --junit junit.xml").returncode == 1
-    assert "no-shift" in ElementTree.parse("junit.xml").find(".//failure").text
-    assert "no-shift" in Path("summary.md").read_text()
-    replayed = cli("replay softfuzz-report/run.json")
-    assert (replayed.returncode, replayed.stdout.splitlines()[0]) == (1, "Loading k.py:softmax")
-
-    assert cli("check --update-baseline").returncode == 0
-    assert cli("check --seed 7").returncode == 0
-    write("k.py", SOFTMAX.format(shift=0, extra="x *= 2"))
-    assert "FAIL  k.py:softmax  softmax  float32: overwrites x" in cli("check").stdout
-
-    write("k.py", SOFTMAX.format(shift=MAXIMUM, extra=""))
-    assert cli("replay softfuzz-report").returncode == 0
-    Path("below").mkdir()
-    monkeypatch.chdir("below")
-    fixed = cli("check")
-    assert fixed.returncode == 0
-    assert "FIXED" in fixed.stdout
 
 
 @pytest.mark.parametrize(
