@@ -14,7 +14,7 @@ from ..core.dtypes import FORMATS, is_float
 from ..core.errors import UsageError, choose
 from ..core.layouts import arrange
 from ..core.records import KINDS, Finding, Known, Run
-from ..core.settings import parse_settings
+from ..core.settings import Settings, parse_settings
 from ..core.signatures import SIGNATURES
 from .files import File
 
@@ -43,9 +43,6 @@ def parse_run(text: str | bytes, source: object) -> Run:
             raise ValueError("it has no results")
         for cell in run.cells:
             _check_names(cell.op, cell.dtype)
-            parse_settings(
-                {key: value for key, value in vars(cell.settings).items() if value != ()}
-            )
             for finding in cell.findings:
                 _check_fault(finding, cell.op, cell.dtype)
         return run
@@ -145,5 +142,7 @@ def _decode(kind: Any, value: Any) -> Any:
     if origin is dict and isinstance(value, dict):
         return {key: _decode(inner[1], item) for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        if kind is Settings:
+            return parse_settings({key: item for key, item in value.items() if item != []})
         return kind(**{name: _decode(hint, value[name]) for name, hint in _hints(kind).items()})
     raise ValueError(f"{repr(value)[:60]} stands where a {getattr(kind, '__name__', kind)} should")

@@ -11,6 +11,8 @@ import typer
 
 from .. import __version__
 from ..core.errors import SoftfuzzError
+from ..core.readers import SWITCH, TEXT
+from ..core.settings import OPTIONS, Option, flag
 
 DEFAULT_OUT = "softfuzz-report"
 app = typer.Typer(
@@ -20,50 +22,28 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-# Each option's placeholder, or None for a switch, and its help. `core.settings` checks the values.
-_OPTIONS: dict[str, tuple[str | None, str]] = {
-    "op": ("OP[,OP]", "What the target computes; see `softfuzz list`.  [default: softmax]"),
-    "dtype": (
-        "D[,D]",
-        "float64, float32, float16 or bfloat16.  [default: float32,float64 in check, all four "
-        "in compare, float32 in explain]",
-    ),
-    "grade": ("GRADE", "stable, or accurate for tiny results too.  [default: stable]"),
-    "seed": ("N", "One seed gives one result.  [default: 0]"),
-    "effort": ("N", "Rounds of search.  [default: 1]"),
-    "time": ("10m", "Keep hunting for this long in all."),
-    "inputs": ("FILE", "Judge these logits only: .npy, .npz, .safetensors, .pt or .csv."),
-    "framework": ("NAME", "numpy, torch or jax.  [default: inferred]"),
-    "device": ("DEV", "Where a torch or jax target runs, such as cuda."),
-    "axis": ("N", "0 reduces along the first axis.  [default: -1]"),
-    "grad": (None, "Also check the gradient, through autograd."),
-    "rowwise": (None, "The function takes one row at a time."),
-    "causal": (None, "Attention is causal."),
-    "cflags": ("FLAGS", "Compiler flags for a C file."),
-    "timeout": ("SECONDS", "A longer call is a hang.  [default: 60]"),
-    "max_abs": ("X", "Limit: no finite logit is larger than this."),
-    "max_n": ("N", "Limit: no row is longer than this."),
-    "n": ("N[,N]", "Limit: rows have these lengths only."),
-    "no_masks": (None, "Limit: no logit is -inf."),
-    "no_nan": (None, "Limit: no logit is NaN or +inf."),
-    "in_place": (None, "Limit: the kernel may overwrite its arguments."),
-    "jobs": ("N", "Cells to run at once.  [default: 1]"),
-    "out": ("DIR", f"The report's folder.  [default: {DEFAULT_OUT}]"),
-    "junit": ("FILE", "Also write JUnit XML."),
-    "baseline": ("FILE", "Known faults, which do not fail the check."),
-    "update_baseline": (None, "Record the faults found in the baseline."),
-    "target": ("TARGET", "Run this in place of the saved target."),
+_FILES = "Files and jobs"
+_OPTIONS = OPTIONS | {
+    "jobs": Option(_FILES, TEXT, "N", "Cells to run at once.  [default: 1]"),
+    "out": Option(_FILES, TEXT, "DIR", f"The report's folder.  [default: {DEFAULT_OUT}]"),
+    "junit": Option(_FILES, TEXT, "FILE", "Also write JUnit XML."),
+    "baseline": Option(_FILES, TEXT, "FILE", "Known faults, which do not fail the check."),
+    "update_baseline": Option(_FILES, SWITCH, None, "Record the faults found in the baseline."),
+    "target": Option(_FILES, TEXT, "TARGET", "Run this in place of the saved target."),
 }
 _SEARCH = [name for name in _OPTIONS if name not in ("baseline", "update_baseline", "target")]
 _CALL = (
     "op",
+    "params",
     "dtype",
     "grade",
+    "inside",
     "seed",
     "framework",
     "device",
     "axis",
     "rowwise",
+    "call",
     "cflags",
     "timeout",
 )
@@ -91,11 +71,10 @@ def _command(name: str, *options: str, **settings: Any) -> Callable[[Command], C
             p for p in inspect.signature(function).parameters.values() if p.name != "options"
         ]
         for option in options:
-            metavar, text = _OPTIONS[option]
-            declared = typer.Option("--" + option.replace("_", "-"), metavar=metavar, help=text)
-            annotation: Any = (
-                Annotated[str | None, declared] if metavar else Annotated[bool, declared]
-            )
+            metavar, text = _OPTIONS[option].placeholder, _OPTIONS[option].help
+            declared = typer.Option(flag(option), metavar=metavar, help=text)
+            texts = list[str] if option == "params" else str
+            annotation: Any = Annotated[texts | None if metavar else bool, declared]
             parameters.append(
                 inspect.Parameter(
                     option,

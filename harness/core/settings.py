@@ -1,53 +1,129 @@
-"""The options of a run, checked once, wherever they came from."""
+"""The options of a run. The command line, the config file and the API all take them from here."""
 
-import math
-import os
-import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from .dtypes import format_of
+from . import readers
 from .errors import UsageError, choose
-from .signatures import SIGNATURES
+from .readers import DURATION, PATH, SWITCH, TEXT, Parameter, Reader, each, one_of, whole_number
 
-GRADES = ("stable", "accurate")
+GRADES = ("fused", "stable", "accurate")
 CHECK_DTYPES = ("float32", "float64")
 FRAMEWORKS = ("numpy", "torch", "jax")
 # The judge holds some thirty float64 copies of one row, so its memory grows with the length.
 LONGEST_ROW = 2**21
 
+WHAT, HOW, LIMITS, SEARCH = "What it computes", "How it is called", "Limits", "Search"
+
+
+@dataclass(frozen=True)
+class Option:
+    topic: str
+    reader: Reader
+    placeholder: str | None  # None for a switch
+    help: str
+
+
+def _option(default: Any, topic: str, reader: Reader, placeholder: str, help: str) -> Any:
+    return field(default=default, metadata={"option": Option(topic, reader, placeholder, help)})
+
+
+def _switch(topic: str, help: str) -> Any:
+    return field(default=False, metadata={"option": Option(topic, SWITCH, None, help)})
+
+
+_LENGTH = whole_number(1, LONGEST_ROW)
+_AXIS = Reader(lambda axis: -(whole_number(-2, 1).read(axis) % 2), "0, or the last axis (1 or -1)")
+
 
 @dataclass(frozen=True)
 class Settings:
-    op: tuple[str, ...] = ("softmax",)
-    dtype: tuple[str, ...] = ()  # empty: the command's default, or what the target declares
-    grade: str = "stable"
-    seed: int = 0
-    effort: int = 1
-    time: float | None = None
-    inputs: str | None = None
-    # How the target is called.
-    framework: str | None = None
-    device: str | None = None
-    axis: int = -1
-    grad: bool = False
-    rowwise: bool = False
-    causal: bool = False
-    cflags: str = ""
-    timeout: float = 60.0
-    # Declared limits.
-    max_abs: float | None = None
-    max_n: int | None = None
-    n: tuple[int, ...] = ()
-    no_masks: bool = False
-    no_nan: bool = False
-    in_place: bool = False
+    op: tuple[str, ...] = _option(
+        ("softmax",), WHAT, each(TEXT), "OP[,OP]", "See `softfuzz list`.  [default: softmax]"
+    )
+    params: tuple[tuple[str, Parameter], ...] = _option(
+        (), WHAT, readers.ASSIGNMENTS, "NAME=VALUE", "A parameter of the op; repeat it for several."
+    )
+    causal: bool = _switch(WHAT, "Attention is causal.")
+    reference: str | None = _option(
+        None, WHAT, TEXT, "TARGET", "A PyTorch or softfuzz.formula function, in place of the op's."
+    )
+    grad: bool = _switch(WHAT, "Also check the gradient, through autograd.")
+    dtype: tuple[str, ...] = _option(
+        (),
+        WHAT,
+        each(readers.DTYPE),
+        "D[,D]",
+        "float64, float32, float16 or bfloat16.  [default: float32,float64 in check, all four in "
+        "compare, float32 in explain]",
+    )
+    grade: str = _option(
+        "stable",
+        WHAT,
+        one_of("grade", GRADES),
+        "GRADE",
+        "stable; fused, whose error may grow with the logits; or accurate, for tiny results too."
+        "  [default: stable]",
+    )
+    inside: str | None = _option(
+        None,
+        WHAT,
+        Reader(lambda dtype: choose("--inside", readers.DTYPE.read(dtype), ["float32"]), "float32"),
+        "float32",
+        "Every step is in float32 at least; only the result is rounded.",
+    )
+
+    framework: str | None = _option(
+        None,
+        HOW,
+        one_of("framework", FRAMEWORKS),
+        "NAME",
+        "numpy, torch or jax.  [default: inferred]",
+    )
+    device: str | None = _option(
+        None, HOW, Reader(str, "a device"), "DEV", "Where a torch or jax target runs, such as cuda."
+    )
+    axis: int = _option(-1, HOW, _AXIS, "N", "0 reduces along the first axis.  [default: -1]")
+    rowwise: bool = _switch(HOW, "The function takes one row at a time.")
+    call: str | None = _option(
+        None, HOW, TEXT, "EXPR", "How to call a C or C++ function, such as 'f(out, x, rows, n)'."
+    )
+    cflags: str = _option("", HOW, TEXT, "FLAGS", "Compiler flags for a C or C++ file.")
+    timeout: float = _option(
+        60.0, HOW, DURATION, "SECONDS", "A longer call is a hang.  [default: 60]"
+    )
+
+    max_abs: float | None = _option(
+        None, LIMITS, readers.POSITIVE, "X", "No finite logit is larger than this."
+    )
+    max_n: int | None = _option(None, LIMITS, _LENGTH, "N", "No row is longer than this.")
+    n: tuple[int, ...] = _option(
+        (), LIMITS, each(_LENGTH), "N[,N]", "Rows have these lengths only."
+    )
+    max_rows: int | None = _option(None, LIMITS, whole_number(1), "N", "No batch is taller.")
+    square: bool = _switch(LIMITS, "Attention has as many queries as keys.")
+    no_masks: bool = _switch(LIMITS, "No logit is -inf.")
+    no_nan: bool = _switch(LIMITS, "No logit is NaN or +inf.")
+    in_place: bool = _switch(LIMITS, "The kernel may overwrite its arguments.")
+    quick: bool = _switch(LIMITS, "A small, fixed search, for slow kernels.")
+
+    seed: int = _option(0, SEARCH, whole_number(0), "N", "One seed gives one result.  [default: 0]")
+    effort: int = _option(1, SEARCH, whole_number(1), "N", "Rounds of search.  [default: 1]")
+    time: float | None = _option(None, SEARCH, DURATION, "10m", "Search for this long in all.")
+    inputs: str | None = _option(
+        None,
+        SEARCH,
+        PATH,
+        "FILE",
+        "Judge these logits only: .npy, .npz, .safetensors, .pt or .csv.",
+    )
 
     @property
     def ops(self) -> tuple[str, ...]:
         """The ops asked for, with their gradients under `grad`."""
+        from .signatures import SIGNATURES
+
         gradients = (SIGNATURES[op].gradient for op in self.op if self.grad)
         return tuple(dict.fromkeys((*self.op, *filter(None, gradients))))
 
@@ -56,55 +132,54 @@ class Settings:
         shown = []
         for name in names:
             value = getattr(self, name)
-            if value != getattr(Settings, name):
+            if name == "params":
+                shown += [f"{flag(name)} {key}={item}" for key, item in value]
+            elif value != getattr(Settings, name):
                 text = ",".join(map(str, value)) if isinstance(value, tuple) else value
                 shown.append(flag(name) if value is True else f"{flag(name)} {text}")
         return shown
 
     @property
     def limits(self) -> list[str]:
-        return self.flags(("max_abs", "max_n", "n", "no_masks", "no_nan", "in_place"))
+        return self.flags(name for name, option in OPTIONS.items() if option.topic == LIMITS)
 
 
-OPTIONS = tuple(field.name for field in fields(Settings))
+OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Settings)}
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    """An option as the command line spells it, where each --param gives one of `params`."""
+    return "--param" if name == "params" else "--" + name.replace("_", "-")
 
 
 def parse_settings(options: Mapping[str, Any]) -> Settings:
     """Settings from command-line strings, TOML values or Python keywords. None means default."""
-    values = {}
-    for name, value in options.items():
-        read, rule = _READERS[choose("option", name, OPTIONS)]
-        try:
-            if value is not None:
-                values[name] = read(value)
-        except UsageError:
-            raise
-        except (TypeError, ValueError):
-            raise UsageError(f"{flag(name)} is {value!r}; it must be {rule}.") from None
-    settings = Settings(**values)
+    known = {choose("option", name, OPTIONS): value for name, value in options.items()}
+    settings = Settings(
+        **{
+            name: OPTIONS[name].reader(flag(name), value)
+            for name, value in known.items()
+            if value is not None
+        }
+    )
     _check_together(settings)
     return settings
 
 
 def parse_jobs(jobs: object) -> int:
-    try:
-        return _whole_number(1)(jobs)
-    except (TypeError, ValueError):
-        raise UsageError(f"--jobs is {jobs!r}; it must be a whole number, 1 or more.") from None
+    return int(whole_number(1)("--jobs", jobs))
 
 
 def _check_together(settings: Settings) -> None:
+    from .signatures import SIGNATURES
+
     if settings.max_n and settings.n and max(settings.n) > settings.max_n:
         raise UsageError(f"--n {max(settings.n)} is above --max-n {settings.max_n}; drop one.")
     if settings.causal and "attention" not in settings.op:
         raise UsageError("--causal applies to attention; pass --op attention.")
     if settings.axis == 0 and settings.rowwise:
         raise UsageError("--rowwise passes one row at a time, so --axis 0 means nothing; drop one.")
-    signatures = [SIGNATURES[op] for op in settings.op]
+    signatures = [SIGNATURES[choose("op", op, SIGNATURES)] for op in settings.op]
     if settings.grad and not any(op.gradient or op.forward for op in signatures):
         ops = ", ".join(op.name for op in SIGNATURES.values() if op.gradient)
         raise UsageError(f"--grad applies to these ops only: {ops}.")
@@ -113,72 +188,3 @@ def _check_together(settings: Settings) -> None:
             raise UsageError(f"--axis 0 and --rowwise do not apply to {op.name}.")
         if settings.rowwise and not all(op.returns.values()):
             raise UsageError(f"--rowwise does not apply to {op.name}, which takes a whole batch.")
-
-
-def _each(read: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
-    def read_all(value: Any) -> tuple[Any, ...]:
-        if isinstance(value, str):
-            value = [item.strip() for item in value.split(",")]
-        items = list(value) if isinstance(value, list | tuple | range) else [value]
-        if not items:
-            raise ValueError
-        return tuple(dict.fromkeys(map(read, items)))
-
-    return read_all
-
-
-def _whole_number(low: int, high: float = math.inf) -> Callable[[Any], int]:
-    def read(value: Any) -> int:
-        if isinstance(value, bool) or not isinstance(value, Integral | str):
-            raise TypeError
-        if not low <= int(value) <= high:
-            raise ValueError
-        return int(value)
-
-    return read
-
-
-def _positive(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real | str):
-        raise TypeError
-    if not 0 < float(value) < math.inf:
-        raise ValueError
-    return float(value)
-
-
-def _seconds(value: Any) -> float:
-    if isinstance(value, str) and (match := re.fullmatch(r"(.+)([smh])", value)):
-        return _positive(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]]
-    return _positive(value)
-
-
-def _of_type(kind: type) -> Callable[[Any], Any]:
-    def read(value: Any) -> Any:
-        if not isinstance(value, kind):
-            raise TypeError
-        return value
-
-    return read
-
-
-_Reader = tuple[Callable[[Any], Any], str]  # and the rule that it holds a value to
-_SWITCH: _Reader = (_of_type(bool), "true or false")
-_DURATION = (_seconds, "a duration such as 30, 90s, 10m or 2h")
-_READERS: dict[str, _Reader] = {
-    "op": (_each(lambda op: choose("op", op, SIGNATURES)), "one op or more"),
-    "dtype": (_each(lambda dtype: format_of(dtype).name), "one dtype or more"),
-    "grade": (lambda grade: choose("grade", grade, GRADES), "a grade"),
-    "seed": (_whole_number(0), "a whole number, 0 or more"),
-    "effort": (_whole_number(1), "a whole number, 1 or more"),
-    "time": _DURATION,
-    "inputs": (os.fspath, "the path of a file"),
-    "framework": (lambda name: choose("framework", name, FRAMEWORKS), "a framework"),
-    "device": (str, "a device"),
-    "axis": (lambda axis: -(_whole_number(-2, 1)(axis) % 2), "0, or the last axis (1 or -1)"),
-    "cflags": (_of_type(str), "a string of compiler flags"),
-    "timeout": _DURATION,
-    "max_abs": (_positive, "a finite number above 0"),
-    "max_n": (_whole_number(1, LONGEST_ROW), f"a length from 1 to {LONGEST_ROW}"),
-    "n": (_each(_whole_number(1, LONGEST_ROW)), f"one length or more, from 1 to {LONGEST_ROW}"),
-    **dict.fromkeys(("grad", "rowwise", "causal", "no_masks", "no_nan", "in_place"), _SWITCH),
-}
