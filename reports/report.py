@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..core.errors import UsageError
 from ..core.records import Run
 from . import pages, storage, terminal
-from .files import File, check_writable, write_files
+from .files import File, check_outputs, same_file, write_files
 from .junit import junit_text
 from .tables import TABLES
 
@@ -48,19 +48,23 @@ class Report:
         return TABLES["findings"].frame(self.run)
 
     def write(self, folder: File, *, keep: File | None = None) -> None:
-        """The tables as CSV, report.md, report.html and run.json; but not over the file `keep`."""
-        check_writable(folder)
+        """The tables as CSV, report.md, report.html and run.json; unless that is `keep`."""
+        check_outputs(folder, reads=self._inputs())
         contents = {f"{name}.csv": table.csv(self.run) for name, table in TABLES.items()} | {
             "report.md": pages.render("report.md", self.run),
             "report.html": pages.render("report.html", self.run),
             "run.json": storage.run_text(self.run),
         }
-        paths = {Path(folder, name): text for name, text in contents.items()}
-        kept = keep and Path(keep).resolve()
-        write_files({path: text for path, text in paths.items() if path.resolve() != kept})
+        if keep is not None and same_file(keep, Path(folder, "run.json")):
+            del contents["run.json"]
+        write_files({Path(folder, name): text for name, text in contents.items()})
 
     def write_junit(self, path: File) -> None:
+        check_outputs(junit=path, reads=self._inputs())
         write_files({Path(path): junit_text(self.run)})
+
+    def _inputs(self) -> set[str | None]:
+        return {cell.settings.inputs for cell in self.run.cells}
 
     def add_to_github_summary(self) -> None:
         if path := os.environ.get("GITHUB_STEP_SUMMARY"):

@@ -4,6 +4,7 @@ import os
 
 from ..implementations.isolation import Kernels
 from ..reports import messages
+from ..reports.files import check_outputs
 from ..reports.report import Report
 from ..reports.storage import read_run
 from ..reports.text import printable
@@ -29,6 +30,7 @@ def replay(file: str, target: str | None = None, cflags: str | None = None) -> i
 def report(file: str, out: str | None = None, junit: str | None = None) -> int:
     file = _run_file(file)
     saved, out = Report(read_run(file)), out or os.path.dirname(file) or "."
+    check_outputs(out, junit)
     # The file that was read stays as it is.
     saved.write(out, keep=file)
     if junit:

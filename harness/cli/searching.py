@@ -3,7 +3,6 @@
 import importlib
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ..core.dtypes import FORMATS
@@ -13,7 +12,7 @@ from ..core.settings import CHECK_DTYPES, OPTIONS, parse_jobs, parse_settings
 from ..implementations.builtin import builtins_for
 from ..implementations.isolation import Kernels
 from ..reports import messages, terminal
-from ..reports.files import check_writable
+from ..reports.files import check_outputs
 from ..reports.report import Report
 from ..reports.text import printable
 from ..running.baseline import open_baseline, update_baseline
@@ -66,6 +65,12 @@ def _jobs(targets: Sequence[str], options: dict[str, Any]) -> list[Job]:
     return [Job(target, target, settings) for target in dict.fromkeys(targets)]
 
 
+def _file_of(job: Job) -> str | None:
+    """The file in `file.py:function` or `model.onnx`."""
+    place = str(job.target).rsplit(":", 1)[0]
+    return place if os.path.isfile(place) else None
+
+
 def _run(
     jobs: Sequence[Job],
     dtypes: Sequence[str],
@@ -74,9 +79,8 @@ def _run(
     baseline: Sequence[Known] = (),
 ) -> Run:
     workers = parse_jobs(options.get("jobs", 1))
-    check_writable(out)
-    if junit := options.get("junit"):
-        check_writable(Path(junit).parent, [Path(junit).name])
+    reads = [file for job in jobs for file in (job.settings.inputs, _file_of(job))]
+    check_outputs(out, options.get("junit"), options.get("baseline"), reads)
     with Kernels(isolate=True) as kernels, progress_bar() as progress:
         # Our slow imports run while the kernels' processes do theirs.
         half = any("bfloat16" in (job.settings.dtype or dtypes) for job in jobs)
