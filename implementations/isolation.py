@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 from ..core.dtypes import Array
@@ -13,13 +14,15 @@ from .process import Child, ChildError
 
 # Importing a framework or compiling a file is not held to the time-out of one call.
 LOADING_SECONDS = 300.0
+# Each holds three of our file descriptors, and a framework's few hundred MB. Four is enough to
+# run all the library targets side by side.
+MOST_CHILDREN = 4
 
 _loaded: dict[Spec, Kernel] = {}  # in the child
 
 
 def _load(spec: Spec) -> Traits:
-    if spec not in _loaded:
-        _loaded[spec] = load(spec)
+    _loaded[spec] = load(spec)
     return _loaded[spec].traits
 
 
@@ -27,55 +30,106 @@ def _call(spec: Spec, arguments: Sequence[Array], layouts: Sequence[str]) -> Out
     return _loaded[spec](arguments, layouts)
 
 
-class IsolatedKernel:
-    def __init__(self, spec: Spec, child: Child) -> None:
-        self.spec, self.child = spec, child
-        self.traits = self._load()
+class Host:
+    """The process of one target, which its cells share for as long as no call in it fails."""
 
-    def _load(self) -> Traits:
+    def __init__(self, child: Child, running: list["Host"], team: int) -> None:
+        self.child, self.team = child, team
+        self._running = running  # all hosts that have a process, the longest idle first
+        self._loaded: set[Spec] = set()
+        self._failed: Spec | None = None
+
+    def start(self) -> None:
+        if self in self._running:
+            self._running.remove(self)
+        if len(self._running) == MOST_CHILDREN:
+            self._running[0].stop()
+        self._running.append(self)
+        self.child.start()
+
+    def stop(self) -> None:
+        self.child.close()
+        self._loaded.clear()
+        self._failed = None
+        if self in self._running:
+            self._running.remove(self)
+
+    def load(self, spec: Spec) -> Traits:
+        self.start()
         try:
-            patience = max(LOADING_SECONDS, self.spec.settings.timeout)
-            traits = self.child.run(_load, self.spec, timeout=patience)
+            patience = max(LOADING_SECONDS, spec.settings.timeout)
+            traits = self.child.run(_load, spec, timeout=patience)
         except ChildError as error:
-            raise UsageError(f"Cannot load {self.spec.target}: its process {error}.") from None
-        self.loaded_in = self.child.starts
-        return traits
+            self.stop()
+            raise UsageError(f"Cannot load {spec.target}: its process {error}.") from None
+        self._loaded.add(spec)
+        return replace(traits, team=self.team)
+
+    def call(self, spec: Spec, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
+        # A failure can spoil every later call, as an illegal access does on a GPU.
+        if self._failed not in (None, spec):
+            self.stop()
+        self.start()
+        if spec not in self._loaded:
+            self.load(spec)
+        try:
+            outcome = self.child.run(_call, spec, arguments, layouts, timeout=spec.settings.timeout)
+        except ChildError as error:
+            self.stop()
+            return Outcome(failure=error.kind, message=str(error))
+        if outcome.failure:
+            self._failed = spec
+        return outcome
+
+
+class IsolatedKernel:
+    def __init__(self, spec: Spec, host: Host) -> None:
+        self.spec, self.host, self.traits = spec, host, host.load(spec)
 
     def __call__(self, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
-        self.child.start()
-        if self.loaded_in != self.child.starts:
-            self._load()
-        try:
-            timeout = self.spec.settings.timeout
-            return self.child.run(_call, self.spec, arguments, layouts, timeout=timeout)
-        except ChildError as error:
-            return Outcome(failure=error.kind, message=str(error))
+        return self.host.call(self.spec, arguments, layouts)
+
+    def restart(self) -> bool:
+        self.host.stop()
+        return True
 
 
 class Kernels(contextlib.AbstractContextManager["Kernels"]):
-    """Opens kernels, with one child process for each target that needs one."""
+    """Opens kernels. A target that needs a process has one only while it is among the latest."""
 
     def __init__(self, isolate: bool) -> None:
         self.isolate = isolate
-        self._children: dict[Target, Child] = {}
+        self._hosts: dict[Target, Host] = {}
+        self._running: list[Host] = []
+        self._opened: dict[Spec, Kernel] = {}
 
-    def prepare(self, target: Target, *modules: str) -> Child | None:
-        """Start the target's process, which then warms up while we do."""
+    def prepare(self, target: Target, *modules: str) -> None:
+        """Start the target's process if there is room, so that it warms up while we do."""
+        host = self._host(target, *modules)
+        if host and len(self._running) < MOST_CHILDREN:
+            host.start()
+
+    def open(self, spec: Spec) -> Kernel:
+        host = self._host(spec.target)
+        if host is None:
+            return load(spec)
+        if spec not in self._opened:
+            self._opened[spec] = IsolatedKernel(spec, host)
+        return self._opened[spec]
+
+    def _host(self, target: Target, *modules: str) -> Host | None:
         # Native code always gets one: loading a -ffast-math library changes how a process rounds.
         foreign = isinstance(target, str) and target not in BUILTINS
         if not (is_native(target) or (self.isolate and foreign)):
             return None
-        child = self._children.setdefault(target, Child(__name__, *modules))
-        child.start()
-        return child
-
-    def open(self, spec: Spec) -> Kernel:
-        child = self.prepare(spec.target)
-        return IsolatedKernel(spec, child) if child else load(spec)
+        if target not in self._hosts:
+            team = len(self._hosts) // MOST_CHILDREN
+            self._hosts[target] = Host(Child(__name__, *modules), self._running, team)
+        return self._hosts[target]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *details: object) -> None:
-        for child in self._children.values():
-            child.close()
+        for host in self._hosts.values():
+            host.stop()

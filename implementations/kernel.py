@@ -41,6 +41,8 @@ class Traits:
     strided: bool = True  # whether strides reach the code under test
     rows: int | None = None  # a fixed shape
     n: int | None = None
+    # Only kernels of one team have processes at the same time, so only they should take turns.
+    team: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,9 @@ class Kernel(Protocol):
 
     def __call__(self, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
         """Arguments and results go by rows, whichever axis the kernel reduces."""
+
+    def restart(self) -> bool:
+        """Give the next call a fresh process. False if the kernel runs in this one."""
 
 
 class LocalKernel:
@@ -94,6 +99,9 @@ class LocalKernel:
             if not np.array_equal(bits(given), bits(copy.T if axis == 0 else copy))
         )
         return Outcome(values, mutated=mutated)
+
+    def restart(self) -> bool:
+        return False
 
     def _own(self, value: Array) -> Array:
         """A copy, as the kernel may reuse its buffer."""

@@ -19,6 +19,8 @@ from ..core.errors import SoftfuzzError
 
 T = TypeVar("T")
 _START = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import serve; serve()"
+# Otherwise JAX takes 75% of a GPU's memory in each child.
+_SHARE_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 class ChildError(Exception):
@@ -34,7 +36,6 @@ class Child:
         """It imports the modules as it starts, so that it is ready when we are."""
         self._modules = " ".join(modules)
         self._process: subprocess.Popen[bytes] | None = None
-        self.starts = 0
 
     def start(self) -> None:
         if self._process:
@@ -60,10 +61,10 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._log,
+                env=_SHARE_THE_GPU | dict(os.environ),
                 pass_fds=passed,
                 start_new_session=True,
             )
-        self.starts += 1
 
     def run(self, function: Callable[..., T], *arguments: Any, timeout: float | None = None) -> T:
         self.start()

@@ -41,4 +41,8 @@ def require(module: str, extra: str) -> Any:
 
 def describe(error: BaseException) -> str:
     """An exception's type and the start of its message."""
-    return f"{type(error).__name__}: {error}".removesuffix(": ")[:600]
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its message cannot be printed)"
+    return f"{type(error).__name__}: {message}".removesuffix(": ")[:600]

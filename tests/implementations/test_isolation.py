@@ -6,9 +6,13 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import softfuzz
+from softfuzz.core.settings import Settings
+from softfuzz.implementations import isolation
+from softfuzz.implementations.kernel import Spec
 
 # A job in the background inherits an ignored SIGINT.
 WITH_CTRL_C = """
@@ -101,3 +105,51 @@ def test_a_known_crash_does_not_hide_a_new_fault(cli, write):
     assert result.returncode == 1
     assert "KNOWN" in result.stdout
     assert "no-shift" in result.stdout
+
+
+STICKY = """
+import os
+import numpy as np
+
+poisoned = False
+
+def k(x):
+    global poisoned
+    poisoned |= x.shape[1] > 2
+    if poisoned:
+        raise RuntimeError("an illegal memory access")
+    return np.full_like(x, os.getpid() % 2**24)
+"""
+
+
+def call(kernel, n=1, dtype="float32"):
+    return kernel([np.zeros((1, n), dtype)], ["contiguous"])
+
+
+def test_a_poisoned_process_is_left_on_a_restart_and_by_the_next_cell(write):
+    write("k.py", STICKY)
+    with isolation.Kernels(isolate=True) as kernels:
+        single, double = (
+            kernels.open(Spec("k.py:k", "softmax", dtype, Settings()))
+            for dtype in ("float32", "float64")
+        )
+        assert call(single, 3).failure == call(single).failure == "exception"
+        assert single.restart()
+        assert call(single).failure is None
+        assert call(single, 3).failure == "exception"
+        assert call(double, dtype="float64").failure is None
+        assert not kernels.open(Spec("stable", "softmax", "float32", Settings())).restart()
+
+
+def test_an_idle_target_gives_up_its_process_and_loads_again_when_called(write, monkeypatch):
+    monkeypatch.setattr(isolation, "MOST_CHILDREN", 1)
+    write("a.py", STICKY)
+    write("b.py", STICKY)
+    with isolation.Kernels(isolate=True) as kernels:
+        first = kernels.open(Spec("a.py:k", "softmax", "float32", Settings()))
+        pid = int(call(first).values[0].item())
+        second = kernels.open(Spec("b.py:k", "softmax", "float32", Settings()))
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)
+        assert call(first).failure is None
+        assert first.traits.team != second.traits.team
