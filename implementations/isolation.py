@@ -26,8 +26,10 @@ def _load(spec: Spec) -> Traits:
     return _loaded[spec].traits
 
 
-def _call(spec: Spec, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
-    return _loaded[spec](arguments, layouts)
+def _call(spec: Spec, arguments: Sequence[Array], layouts: Sequence[str]) -> tuple[Outcome, str]:
+    """With the kernel's source, which changes once a call has shown its framework."""
+    kernel = _loaded[spec]
+    return kernel(arguments, layouts), kernel.traits.source
 
 
 class Host:
@@ -37,7 +39,7 @@ class Host:
         self.child, self.team = child, team
         self._running = running  # all hosts that have a process, the longest idle first
         self._loaded: set[Spec] = set()
-        self._failed: Spec | None = None
+        self.failed: Spec | None = None
 
     def start(self) -> None:
         if self in self._running:
@@ -50,7 +52,7 @@ class Host:
     def stop(self) -> None:
         self.child.close()
         self._loaded.clear()
-        self._failed = None
+        self.failed = None
         if self in self._running:
             self._running.remove(self)
 
@@ -65,21 +67,13 @@ class Host:
         self._loaded.add(spec)
         return replace(traits, team=self.team)
 
-    def call(self, spec: Spec, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
+    def make_ready(self, spec: Spec) -> None:
         # A failure can spoil every later call, as an illegal access does on a GPU.
-        if self._failed not in (None, spec):
+        if self.failed not in (None, spec):
             self.stop()
         self.start()
         if spec not in self._loaded:
             self.load(spec)
-        try:
-            outcome = self.child.run(_call, spec, arguments, layouts, timeout=spec.settings.timeout)
-        except ChildError as error:
-            self.stop()
-            return Outcome(failure=error.kind, message=str(error))
-        if outcome.failure:
-            self._failed = spec
-        return outcome
 
 
 class IsolatedKernel:
@@ -87,7 +81,18 @@ class IsolatedKernel:
         self.spec, self.host, self.traits = spec, host, host.load(spec)
 
     def __call__(self, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
-        return self.host.call(self.spec, arguments, layouts)
+        spec, host = self.spec, self.host
+        host.make_ready(spec)
+        try:
+            timeout = spec.settings.timeout
+            outcome, source = host.child.run(_call, spec, arguments, layouts, timeout=timeout)
+        except ChildError as error:
+            host.stop()
+            return Outcome(failure=error.kind, message=str(error))
+        self.traits = replace(self.traits, source=source)
+        if outcome.failure:
+            host.failed = spec
+        return outcome
 
     def restart(self) -> bool:
         self.host.stop()

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..core.dtypes import FORMATS, Array, Format, bits
-from ..core.errors import describe
+from ..core.errors import UnsupportedError, describe
 from ..core.layouts import arrange
 from ..core.settings import Settings
 from ..core.signatures import SIGNATURES, Signature
@@ -65,7 +65,10 @@ class Kernel(Protocol):
     traits: Traits
 
     def __call__(self, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
-        """Arguments and results go by rows, whichever axis the kernel reduces."""
+        """Arguments and results go by rows, whichever axis the kernel reduces.
+
+        Raises UnsupportedError if the code that was named cannot be run, at any call.
+        """
 
     def restart(self) -> bool:
         """Give the next call a fresh process. False if the kernel runs in this one."""
@@ -89,6 +92,8 @@ class LocalKernel:
             values = tuple(map(self._own, values))
         except WrongOutputError as error:
             return Outcome(failure="wrong-output", message=str(error))
+        except UnsupportedError:
+            raise
         except SystemExit as error:
             return Outcome(failure="crash", message=f"exited with {error.code!r}")
         except Exception as error:

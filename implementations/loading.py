@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UsageError, choose, describe
-from . import builtin
+from . import builtin, neighbours
 from .adapters import functions, libraries, native, onnx_models
-from .kernel import LocalKernel, Spec, Target
+from .kernel import Kernel, LocalKernel, Spec, Target
 
 NATIVE_SUFFIXES = (".c", ".so", ".dylib")
 
 
-def load(spec: Spec) -> LocalKernel:
+def load(spec: Spec) -> Kernel:
     """Raises UsageError for a bad target, and UnsupportedError if it lacks this op or dtype."""
     target = spec.target
     if not isinstance(target, str):
-        return LocalKernel(spec, functions.bind(spec, target, _import_line(target_of(target))))
+        return functions.load(spec, target, _import_line(target_of(target)))
     if target in builtin.BUILTINS:
         return LocalKernel(spec, builtin.bind(spec, target))
     if target in libraries.LIBRARIES:
@@ -32,7 +32,11 @@ def load(spec: Spec) -> LocalKernel:
     place, name = _split(target)
     if is_native(target):
         return LocalKernel(spec, native.bind(spec, _file(place), name))
-    return LocalKernel(spec, functions.bind(spec, _function(place, name), _import_line(target)))
+    function, setup = _function(place, name), _import_line(target)
+    if not place.endswith(".py"):
+        return functions.load(spec, function, setup)
+    folder = Path(place).resolve().parent
+    return functions.load(spec, function, setup, lambda: neighbours.return_to(folder))
 
 
 def is_native(target: Target) -> bool:
@@ -96,7 +100,8 @@ def _function(place: str, name: str) -> Callable[..., Any]:
         if place.endswith(".py"):
             found = _import_file(Path(place).resolve(), os.stat(place).st_mtime_ns)
         else:
-            _search(os.getcwd())
+            if os.getcwd() not in sys.path:
+                sys.path.insert(0, os.getcwd())
             found = importlib.import_module(place)
     except (Exception, SystemExit) as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
@@ -114,15 +119,10 @@ def _function(place: str, name: str) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
-def _search(folder: str) -> None:
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-
-
 @functools.cache
 def _import_file(path: Path, version: int) -> Any:
     """Import it as running it would, with its neighbours importable, but not as __main__."""
-    _search(str(path.parent))
+    neighbours.prefer(path.parent)
     spec = importlib.util.spec_from_file_location(f"softfuzz_target_{path.stem}", path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

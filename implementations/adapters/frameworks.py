@@ -1,8 +1,7 @@
 """Give a kernel its own kind of array, bit for bit, and take its gradient if asked."""
 
 import contextlib
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,7 +73,19 @@ def _wrap_torch(spec: Spec, native: Function) -> Binding:
     except Exception as error:
         raise UsageError(f"PyTorch cannot use --device {device}: {describe(error)}") from None
 
+    # Triton launches on the current device, wherever its tensors lie.
+    numbered_gpu = device.startswith("cuda:")
+
     def kernel(*arrays: Array) -> Any:
+        with contextlib.ExitStack() as modes:
+            if spec.signature.forward:
+                modes.enter_context(torch.inference_mode(False))
+            if numbered_gpu:
+                modes.enter_context(torch.cuda.device(device))
+            modes.enter_context(torch.enable_grad())
+            return call(arrays)
+
+    def call(arrays: Sequence[Array]) -> Any:
         # A strided array starts where its storage does, so moving the storage keeps its strides.
         storages = [torch.from_numpy(_storage(array)) for array in arrays]
         moved = [storage.to(device) for storage in storages]
@@ -84,8 +95,7 @@ def _wrap_torch(spec: Spec, native: Function) -> Binding:
             )
             for storage, array in zip(moved, arrays, strict=True)
         ]
-        with torch.enable_grad():
-            result = native(*tensors)
+        result = native(*tensors)
         for storage, copy in zip(storages, moved, strict=True):
             if copy is not storage:
                 storage.copy_(copy)  # so that an overwritten argument shows
@@ -94,11 +104,18 @@ def _wrap_torch(spec: Spec, native: Function) -> Binding:
     convert = "torch.from_numpy(a)"
     if spec.dtype == "bfloat16":
         convert += " if a.itemsize != 2 else torch.from_numpy(a.view('i2')).view(torch.bfloat16)"
+    lines = [f"torch.cuda.set_device({device!r})"] if numbered_gpu else []
     if device != "cpu":
-        convert = f"({convert}).to({device!r})"
-    return Binding(
-        kernel, Traits(f"def kernel(*arrays):\n    return native(*({convert} for a in arrays))")
-    )
+        lines.append(_MOVE.format(device=device))
+        convert = f"moved({convert})"
+    lines.append(f"def kernel(*arrays):\n    return native(*({convert} for a in arrays))")
+    return Binding(kernel, Traits("\n".join(lines)))
+
+
+_MOVE = """\
+def moved(t):  # t.to() alone would lose the strides
+    span = 1 + sum((size - 1) * step for size, step in zip(t.shape, t.stride()))
+    return t.as_strided([span], [1]).to({device!r}).as_strided(t.shape, t.stride())"""
 
 
 def _storage(array: Array) -> Array:
@@ -108,6 +125,12 @@ def _storage(array: Array) -> Array:
     return owner.ravel("K").view(np.uint8)
 
 
+def jax_precision(spec: Spec) -> contextlib.AbstractContextManager[Any]:
+    """JAX rounds float64 to float32 unless it is told not to."""
+    double = spec.dtype == "float64"
+    return require("jax", "jax").enable_x64(True) if double else contextlib.nullcontext()
+
+
 def _wrap_jax(spec: Spec, native: Function) -> Binding:
     jax = require("jax", "jax")
     platform, _, index = (spec.settings.device or "").partition(":")
@@ -115,16 +138,15 @@ def _wrap_jax(spec: Spec, native: Function) -> Binding:
         device = jax.devices(platform or None)[int(index or 0)]
     except (RuntimeError, IndexError, ValueError) as error:
         raise UsageError(f"JAX cannot use --device {spec.settings.device}: {error}") from None
-    double = spec.dtype == "float64"
-    mode = functools.partial(jax.enable_x64, True) if double else contextlib.nullcontext
 
     def kernel(*arrays: Array) -> Any:
-        with mode():
+        with jax_precision(spec):
             result = native(*(jax.device_put(array, device) for array in arrays))
             return jax.tree.map(as_array, result)  # waits, so that an error is raised here
 
-    source = "def kernel(*arrays):\n    return native(*map(jax.numpy.asarray, arrays))"
-    if double:
+    place = f", jax.devices({platform!r})[{int(index or 0)}]" if platform else ""
+    source = f"def kernel(*arrays):\n    return native(*(jax.device_put(a{place}) for a in arrays))"
+    if spec.dtype == "float64":
         source = f"jax.config.update('jax_enable_x64', True)\n{source}"
     return Binding(kernel, Traits(source, strided=False))
 

@@ -1,32 +1,64 @@
-"""Users' Python functions: work out their framework, and the keywords that they take."""
+"""Users' Python functions, and the keywords that they take."""
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
-
+from ...core.dtypes import Array
 from ...core.errors import UsageError, describe
-from ...core.layouts import CONTIGUOUS
 from ...core.signatures import SIGNATURES, Signature
-from ..kernel import Binding, LocalKernel, Spec
+from ..kernel import Binding, Kernel, LocalKernel, Spec
+from .compiled import without_fallback
 from .frameworks import FRAMEWORKS, bind_expression, differentiated
+from .inference import InferringKernel, candidates, package_of
 
 
-def bind(spec: Spec, function: Callable[..., Any], setup: str) -> Binding:
+def load(
+    spec: Spec,
+    function: Callable[..., Any],
+    setup: str,
+    before_call: Callable[[], None] = lambda: None,
+) -> Kernel:
+    """`setup` is the Python that binds `f` to the function."""
     if not callable(function):
         raise UsageError(f"A target is a function or a string, not {function!r}.")
     if inspect.isclass(function):  # such as torch.nn.Softmax
-        keywords = _keywords(spec, function)
-        try:
-            function = cast(Callable[..., Any], function(**keywords))
-        except Exception as error:
-            raise UsageError(f"Cannot make a {function.__name__}: {describe(error)}") from None
-        setup += f"\nf = f({', '.join(_assignments(keywords))})"
-    framework = spec.settings.framework or _infer_framework(spec, function)
-    return _bind(spec, function, setup, framework)
+        function, making = _instance(spec, function)
+        setup += f"\nf = {making}"
+
+    def bind(spec: Spec, framework: str) -> Binding:
+        binding = _bind(spec, function, setup, framework)
+
+        def call(*arrays: Array) -> Any:
+            before_call()
+            with without_fallback():
+                return binding.function(*arrays)
+
+        return replace(binding, function=call)
+
+    frameworks = [spec.settings.framework] if spec.settings.framework else candidates(function)
+    if len(frameworks) == 1:
+        return LocalKernel(spec, bind(spec, frameworks[0]))
+    return InferringKernel(spec, frameworks, bind)
+
+
+def _instance(spec: Spec, kind: type) -> tuple[Callable[..., Any], str]:
+    """An instance that is ready to be called, and the expression in `f` that makes it."""
+    making = f"f({', '.join(_assignments(_keywords(spec, kind)))})"
+    torch, mode = sys.modules.get("torch"), contextlib.nullcontext()
+    if torch and issubclass(kind, torch.nn.Module):
+        mode = torch.inference_mode(False)  # or autograd could not use its parameters
+        making += ".eval()"
+        if spec.settings.device:
+            making += f".to({spec.settings.device!r})"
+    try:
+        with mode:
+            return eval(making, {"f": kind}), making
+    except Exception as error:
+        raise UsageError(f"Cannot make a {kind.__name__}: {describe(error)}") from None
 
 
 def _called_as(spec: Spec) -> Signature:
@@ -80,55 +112,9 @@ def _keywords(spec: Spec, function: Callable[..., Any]) -> dict[str, Any]:
     if declared:
         taken = list(declared.parameters)
     else:  # PyTorch's compiled functions have no signature
-        taken = ["dim", "is_causal"] if _package(function) == "torch" else []
+        taken = ["dim", "is_causal"] if package_of(function) == "torch" else []
     return {name: value for name, value in offered.items() if name in taken}
 
 
 def _assignments(keywords: Mapping[str, Any]) -> list[str]:
     return [f"{name}={value!r}" for name, value in keywords.items()]
-
-
-def _package(value: Any) -> str:
-    return str(getattr(value, "__module__", None) or type(value).__module__).partition(".")[0]
-
-
-def _infer_framework(spec: Spec, function: Callable[..., Any]) -> str:
-    """A framework's own object says which it is. Anything else shows it on one small call."""
-    owners = {_package(function), *map(_package, type(function).__mro__)}
-    loaded = [name for name in ("torch", "jax") if name in sys.modules]
-    for name in loaded:
-        if owners & {name, f"{name}lib"}:
-            return name
-    if not loaded:
-        return "numpy"
-
-    returned: list[Any] = []
-    types: dict[str, Any] = {"labels": np.int64, "keep": np.bool}
-
-    def works(framework: str) -> bool:
-        plain = replace(spec.settings, grad=False, device=None)
-        trial = replace(spec, op=_called_as(spec).name, settings=plain)
-        binding = _bind(trial, function, "", framework)
-        recording = replace(
-            binding, function=lambda *arrays: returned.append(binding.function(*arrays))
-        )
-        arguments = [
-            np.zeros(_trial_shape(axes, spec), types.get(name, spec.format.dtype))
-            for name, axes in trial.signature.takes.items()
-        ]
-        LocalKernel(trial, recording)(arguments, [CONTIGUOUS] * len(arguments))
-        return bool(returned)
-
-    if works("numpy"):
-        first = returned[0][0] if isinstance(returned[0], tuple) and returned[0] else returned[0]
-        return "jax" if _package(type(first)) in ("jax", "jaxlib") else "numpy"
-    # It may refuse the trial's size or device; then go by the framework that it mentions.
-    names = getattr(getattr(function, "__code__", None), "co_names", ())
-    mentioned = [name for name in loaded if name in names or spec.settings.device]
-    return next(filter(works, loaded), next(iter(mentioned), "numpy"))
-
-
-def _trial_shape(axes: tuple[str, ...], spec: Spec) -> tuple[int, ...]:
-    n = spec.settings.n[0] if spec.settings.n else min(8, spec.settings.max_n or 8)
-    shape = tuple({"n": n, "d": 64, "dv": 64}.get(axis, 2) for axis in axes)
-    return (1, *shape) if len(axes) == 3 else shape

@@ -34,6 +34,8 @@ _CALLS = {
         "is_causal={causal}).swapaxes(1, 2)",
     },
 }
+# On a GPU, JAX's float32 products are TF32 unless more is asked for.
+_JAX_DECORATORS = "@jax.default_matmul_precision('highest')\n@jax.jit\n"
 LIBRARIES = (*_CALLS, "onnxruntime")
 
 
@@ -60,5 +62,5 @@ def bind(spec: Spec, library: str) -> Binding:
         expression,
         gradient=forward is not None,
         setup=f"import {library}" if autograd else "import scipy.special",
-        decorator="@jax.jit\n" if library == "jax" else "",
+        decorator=_JAX_DECORATORS if library == "jax" else "",
     )

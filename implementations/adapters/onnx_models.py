@@ -18,18 +18,37 @@ _OPERATORS = {
 }
 
 
-def _open(spec: Spec, model: str, imports: str) -> tuple[str, Any]:
-    """The setup lines, and the session that they make."""
-    runtime = require("onnxruntime", "onnxruntime")
-    provider = f"{(spec.settings.device or 'cpu').upper()}ExecutionProvider"
-    if provider not in runtime.get_available_providers():
-        raise UsageError(f"This onnxruntime has no {provider}, which --device asks for.")
-    setup = (
-        f"import {imports}\n"
-        f"session = onnxruntime.InferenceSession({model}, providers=[{provider!r}])"
-    )
+def _provider(spec: Spec) -> tuple[str, dict[str, str]]:
+    """The execution provider that --device names, with its options."""
+    kind, _, index = (spec.settings.device or "cpu").partition(":")
+    available = require("onnxruntime", "onnxruntime").get_available_providers()
+    devices = {name.removesuffix("ExecutionProvider").lower(): name for name in available}
+    if kind.lower() not in devices:
+        raise UsageError(
+            f"This onnxruntime has no provider for --device {kind}. It has: {', '.join(devices)}."
+        )
+    return devices[kind.lower()], {"device_id": index} if index else {}
+
+
+def _open(spec: Spec, model: str, imports: str, *, whole: bool = False) -> tuple[str, Any]:
+    """The setup lines, and the session that they make. If `whole`, no node may go to the CPU."""
+    provider, options = _provider(spec)
+    lines = [f"import {imports}", "options = onnxruntime.SessionOptions()"]
+    if whole and provider != "CPUExecutionProvider":
+        lines.append("options.add_session_config_entry('session.disable_cpu_ep_fallback', '1')")
+    lines += [
+        f"session = onnxruntime.InferenceSession({model}, options, [{(provider, options)!r}])",
+        "session.disable_fallback()",
+    ]
+    setup = "\n".join(lines)
     scope: dict[str, Any] = {}
     exec(setup, scope)
+    # A provider that is installed but cannot start is dropped with no more than a warning.
+    if provider not in scope["session"].get_providers():
+        raise UsageError(
+            f"onnxruntime cannot start {provider} for --device {spec.settings.device}, and would "
+            "run on the CPU. Check the device and its drivers."
+        )
     return setup, scope["session"]
 
 
@@ -60,7 +79,7 @@ def bind_operator(spec: Spec) -> Binding:
     )
     model = f"onnx.parser.parse_model({text!r}).SerializeToString()"
     try:
-        setup, session = _open(spec, model, "onnx.parser, onnxruntime")
+        setup, session = _open(spec, model, "onnx.parser, onnxruntime", whole=True)
     except UsageError:
         raise
     except Exception as error:

@@ -1,0 +1,49 @@
+"""Keep torch.compile from running eager code in place of the code under test."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ...core.errors import UnsupportedError, describe
+
+# It gives up on a function after 8 compilations by default. A search never comes near this many.
+MOST_COMPILATIONS = 2**20
+
+
+def is_compiled(value: Any) -> bool:
+    return "_torchdynamo_orig_callable" in getattr(value, "__dict__", ())
+
+
+@contextlib.contextmanager
+def without_fallback() -> Iterator[None]:
+    """For one call, at whatever depth it reaches compiled code. The user's settings come back."""
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo is None:
+        yield
+        return
+    _forget_earlier_fallbacks(dynamo)
+    fallbacks = [dynamo.exc.FailOnRecompileLimitHit]
+    if dynamo.config.suppress_errors:
+        fallbacks.append(dynamo.exc.TorchDynamoException)
+    try:
+        with dynamo.config.patch(
+            recompile_limit=MOST_COMPILATIONS,
+            accumulated_recompile_limit=MOST_COMPILATIONS,
+            fail_on_recompile_limit_hit=True,
+            suppress_errors=False,
+        ):
+            yield
+    except tuple(fallbacks) as error:
+        cause = describe(error).splitlines()[0]
+        raise UnsupportedError(f"torch.compile would fall back to eager code ({cause})") from None
+
+
+def _forget_earlier_fallbacks(dynamo: Any) -> None:
+    """A function that has once met the limit stays eager until the compiler's caches are reset."""
+    refusals = dynamo.utils.counters.get("unimplemented", {})
+    limits_met = [reason for reason in refusals if "recompile limit" in reason]
+    if limits_met:
+        dynamo.reset()
+    for reason in limits_met:
+        del refusals[reason]
