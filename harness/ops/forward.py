@@ -26,7 +26,12 @@ def log_softmax(rows: Rows, budget: Budget, x: Array) -> list[Claim]:
 
 def logsumexp(rows: Rows, budget: Budget, x: Array) -> list[Claim]:
     value = rows.peak + rows.log_total
-    allowed = budget.log_total + 2 * budget.unit * np.abs(value.rough)
+    size = np.abs(value.rough)
+    allowed = budget.log_total + 2 * budget.unit * size
+    if budget.stable:  # a tree of logaddexp rounds at each level, by no more than it adds
+        levels = (x.shape[1] - 1).bit_length()
+        rounding = 2 * levels * budget.sum_unit * (size + budget.log_sum)
+        allowed += np.minimum(rounding, 2 * budget.log_sum)
     # Only a negative maximum cancels, as it does on a row of log-probabilities.
     negative = rows.peak.rough < 0
     terms = rows.log_total.size() * (64.0 * negative)
