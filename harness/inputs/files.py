@@ -35,63 +35,116 @@ class Tensor:
             yield start, np.ascontiguousarray(self.open()[None][index])
 
 
-def read_logits(path: str) -> list[Tensor]:
+@dataclass(frozen=True)
+class LogitsFile:
+    name: str
+    tensors: tuple[Tensor, ...]
+    skipped: tuple[str, ...]  # what else the file holds
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.tensors)
+
+
+@dataclass(frozen=True)
+class _Unreadable:
+    """An array of a type that NumPy cannot compute with, such as float8."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+
+# A name and its array; or, with None, a part of the file that is no array.
+_Entry = tuple[str, Array | _Unreadable | None]
+
+
+def read_logits(path: str) -> LogitsFile:
     """Every floating-point array in the file, or every integer one if there is no other."""
     file = Path(path)
+    entries = _entries(file)
+    arrays = {
+        at: value
+        for at, (_, value) in enumerate(entries)
+        if isinstance(value, np.ndarray) and value.ndim and value.size
+    }
+    floats = {at: array for at, array in arrays.items() if is_float(array)}
+    chosen = floats or {at: array for at, array in arrays.items() if array.dtype.kind in "iu"}
+
+    # An array that cannot be read may be passed over only beside logits that are larger.
+    largest = max((array.size for array in floats.values()), default=0)
+    for name, value in entries:
+        if isinstance(value, _Unreadable) and math.prod(value.shape) >= largest:
+            raise UsageError(
+                f"{path} holds {_described(name, value)}, which cannot be read and may be the "
+                "logits. Save them as float32, which loses nothing of bfloat16 or float8."
+            )
+    if not chosen:
+        raise UsageError(f"{path} holds no array of real numbers with at least one row.")
+    tensors = []
+    for at, array in chosen.items():
+        if array.shape[-1] > LONGEST_ROW:
+            raise UsageError(f"{path} has rows of {array.shape[-1]}; the limit is {LONGEST_ROW}.")
+        name = f"{entries[at][0]} in {file.name}" if entries[at][0] else file.name
+        tensors.append(Tensor(name, array.shape, _opener(file, array)))
+    skipped = (_described(*entry) for at, entry in enumerate(entries) if at not in chosen)
+    return LogitsFile(file.name, tuple(tensors), tuple(skipped))
+
+
+def _entries(file: Path) -> list[_Entry]:
     reader = _READERS.get(file.suffix.lower())
     if not file.is_file():
-        raise UsageError(f"There is no file {path}, which --inputs names.")
+        raise UsageError(f"There is no file {file}, which --inputs names.")
     if reader is None:
-        raise UsageError(f"Cannot read {path}: --inputs takes {', '.join(_READERS)} files.")
+        raise UsageError(f"Cannot read {file}: --inputs takes {', '.join(_READERS)} files.")
     try:
-        arrays = {name: array for name, array in reader(file).items() if array.ndim and array.size}
+        return list(reader(file))
     except UsageError:
         raise
     except Exception as error:  # each library has its own exceptions for a damaged file
-        raise UsageError(f"Cannot read {path}: {describe(error)}") from None
-    logits = {name: array for name, array in arrays.items() if is_float(array)} or {
-        name: array for name, array in arrays.items() if array.dtype.kind in "iu"
-    }
-    if not logits:
-        raise UsageError(f"{path} holds no array of real numbers with at least one row.")
-    for array in logits.values():
-        if array.shape[-1] > LONGEST_ROW:
-            raise UsageError(f"{path} has rows of {array.shape[-1]}; the limit is {LONGEST_ROW}.")
-    return [
-        Tensor(f"{name} in {file.name}" if name else file.name, array.shape, _opener(file, array))
-        for name, array in logits.items()
-    ]
+        raise UsageError(f"Cannot read {file}: {describe(error)}") from None
+
+
+def _described(name: str, value: Array | _Unreadable | None) -> str:
+    if value is None:
+        return name
+    return f"{name or 'an array'} ({value.dtype}, shape {value.shape})"
 
 
 def _opener(file: Path, array: Array) -> Callable[[], Array]:
-    return (lambda: _npy(file)[""]) if isinstance(array, np.memmap) else (lambda: array)
+    if isinstance(array, np.memmap):
+        return lambda: np.lib.format.open_memmap(file, "r")
+    return lambda: array
 
 
-def _npy(file: Path) -> dict[str, Array]:
-    array = np.lib.format.open_memmap(file, "r")
-    if array.dtype == "V2":
-        raise UsageError(
-            f"{file} holds 2-byte values with no type, which is how .npy saves bfloat16. "
-            "Save them as float32, which loses nothing."
-        )
-    return {"": array}
+def _typed(array: Array) -> Array | _Unreadable:
+    """NumPy saves bfloat16 and float8 as bare bytes, with no sign of which type they were."""
+    if array.dtype.kind == "V" and array.dtype.names is None:
+        return _Unreadable(f"{array.itemsize}-byte values with no type", array.shape)
+    return array
 
 
-def _npz(file: Path) -> dict[str, Array]:
+def _npy(file: Path) -> Iterator[_Entry]:
+    yield "", _typed(np.lib.format.open_memmap(file, "r"))
+
+
+def _npz(file: Path) -> Iterator[_Entry]:
     with zipfile.ZipFile(file) as archive:
-        return {
-            name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
-            for name in archive.namelist()
-        }
+        for name in archive.namelist():
+            yield name.removesuffix(".npy"), _typed(np.lib.format.read_array(archive.open(name)))
 
 
-def _safetensors(file: Path) -> dict[str, Array]:
-    require("safetensors", "safetensors")
+def _safetensors(file: Path) -> Iterator[_Entry]:
+    safetensors = require("safetensors", "safetensors")
     importlib.import_module("ml_dtypes")  # which lets NumPy, and so safetensors, read bfloat16
-    return dict(require("safetensors.numpy", "safetensors").load_file(file))
+    with safetensors.safe_open(file, "numpy") as saved:
+        for name in sorted(saved.keys()):
+            try:
+                yield name, saved.get_tensor(name)
+            except (AttributeError, TypeError):  # NumPy has no such dtype
+                header = saved.get_slice(name)
+                yield name, _Unreadable(header.get_dtype(), tuple(header.get_shape()))
 
 
-def _torch(file: Path) -> dict[str, Array]:
+def _torch(file: Path) -> Iterator[_Entry]:
     torch = require("torch", "torch")
     try:
         saved = torch.load(file, map_location="cpu", weights_only=True)
@@ -102,20 +155,31 @@ def _torch(file: Path) -> dict[str, Array]:
             "save the logits alone, with torch.save(logits, path)."
         ) from None
 
-    def tensors(name: str, value: Any) -> Iterator[tuple[str, Array]]:
+    def entries(name: str, value: Any) -> Iterator[_Entry]:
         if isinstance(value, torch.Tensor):
-            yield name, as_array(value)
+            try:
+                yield name, as_array(value)
+            except TypeError:  # float8, quantised or sparse
+                yield name, _Unreadable(str(value.dtype), tuple(value.shape))
         elif isinstance(value, Mapping | list | tuple):
             for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-                yield from tensors(f"{name}.{key}".removeprefix("."), item)
+                yield from entries(f"{name}.{key}".removeprefix("."), item)
+        else:
+            yield f"{name} (not a tensor)", None
 
-    return dict(tensors("", saved))
+    return entries("", saved)
 
 
-_READERS: dict[str, Callable[[Path], dict[str, Array]]] = {
+def _text(file: Path) -> Iterator[_Entry]:
+    logits, skipped = read_table(file)
+    yield "", logits
+    yield from ((part, None) for part in skipped)
+
+
+_READERS: dict[str, Callable[[Path], Iterator[_Entry]]] = {
     ".npy": _npy,
     ".npz": _npz,
     ".safetensors": _safetensors,
     ".pt": _torch,
     ".pth": _torch,
-} | dict.fromkeys((".csv", ".tsv", ".txt"), lambda file: {"": read_table(file)})
+} | dict.fromkeys((".csv", ".tsv", ".txt"), _text)

@@ -1,27 +1,32 @@
-"""Batches from the user's own logits."""
+"""Batches from the user's own logits, and what a verdict on them covers."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.dtypes import wide
-from ..inputs.files import Tensor
+from ..core.dtypes import Array, wide
+from ..inputs.files import LogitsFile, Tensor
 from ..ops.draw import Draw
 from .space import Space
 from .sweep import Batch
 
+MOST_LISTED = 8  # parts of a file that are named; a checkpoint may have hundreds
+
 
 def given_batches(
-    space: Space, rng: np.random.Generator, tensors: Sequence[Tensor], skipped: Counter[str]
+    space: Space, rng: np.random.Generator, tensors: Iterable[Tensor], skipped: Counter[str]
 ) -> Iterator[Batch]:
-    """The rows as they are, but for rounding. `skipped` counts those left out, by reason."""
+    """The rows as they are, but for rounding. `skipped` counts those left out, by reason.
+
+    A logit that overflows downward is a mask, as a wider dtype's lowest value is meant to be.
+    """
     for tensor in tensors:
         for start, chunk in tensor.chunks():
-            exact = wide(chunk)
-            rounded = space.format.round(exact)
+            rounded = space.format.round(wide(chunk))
             x = wide(rounded)
-            overflows = (np.isinf(x) & np.isfinite(exact)).any(axis=1)
+            overflows = _becomes(np.inf, chunk, x)
             fair = space.inside(x) & ~overflows
             skipped[f"overflow {space.format.name}"] += int(overflows.sum())
             skipped["lie outside the limits"] += int((~fair & ~overflows).sum())
@@ -39,3 +44,57 @@ def given_batches(
                         skipped["lie outside the op's domain"] += len(rows)
                         continue
                     yield Batch(case, ((tensor.name, len(rows)),), start + rows)
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What a file holds once it is rounded to a dtype."""
+
+    notes: tuple[str, ...]  # what was read and skipped, and the rows that are out of the ordinary
+    rows: int
+    telling_rows: int  # those with a finite largest logit, and more than one
+
+    def untestable(self, left_out: int) -> str | None:
+        """Why a search that left out so many rows and found no fault is still no pass."""
+        if 2 * left_out > self.rows:
+            return f"{left_out:,} of the file's {self.rows:,} rows could not be tested"
+        if not self.telling_rows:
+            return "no row that was tested has two logits or more, the largest of them finite"
+        return None
+
+
+def coverage(space: Space, file: LogitsFile) -> Coverage:
+    counts: Counter[str] = Counter()
+    rows = telling_rows = 0
+    for tensor in file:
+        for _, chunk in tensor.chunks():
+            x = wide(space.format.round(wide(chunk)))
+            fair = space.inside(x) & ~_becomes(np.inf, chunk, x)
+            peak = x.max(axis=1)
+            kinds = {
+                "holding NaN": np.isnan(peak),
+                "holding +inf": peak == np.inf,
+                "fully masked": peak == -np.inf,
+                "with a logit that overflows downward, as a mask": _becomes(-np.inf, chunk, x),
+            }
+            counts.update({kind: int((found & fair).sum()) for kind, found in kinds.items()})
+            rows += len(x)
+            if x.shape[1] > 1:
+                telling_rows += int((np.isfinite(peak) & fair).sum())
+
+    notes = [f"read: {_listed([f'{tensor.name}, shape {tensor.shape}' for tensor in file])}"]
+    if file.skipped:
+        notes.append(f"skipped in {file.name}: {_listed(file.skipped)}")
+    if odd := [f"{count:,} of {rows:,} {kind}" for kind, count in counts.items() if count]:
+        notes.append(f"rows: {'; '.join(odd)}")
+    return Coverage(tuple(notes), rows, telling_rows)
+
+
+def _becomes(infinity: float, given: Array, rounded: Array) -> Array:
+    """The rows in which a finite logit rounds to this infinity."""
+    return np.asarray(((rounded == infinity) & np.isfinite(given)).any(axis=1))
+
+
+def _listed(parts: Sequence[str]) -> str:
+    more = [f"and {len(parts) - MOST_LISTED:,} more"] if len(parts) > MOST_LISTED else []
+    return "; ".join([*parts[:MOST_LISTED], *more])

@@ -1,10 +1,12 @@
 import pickle
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import softfuzz
+from softfuzz.core.dtypes import FORMATS
 from softfuzz.inputs.files import read_logits
 
 X = np.array([[1.5, -2.25, 100.0], [0.5, -np.inf, 3.0]], np.float32)
@@ -52,6 +54,10 @@ def test_every_format_gives_the_same_rows(name, save):
         '"a","b","c"\n"1",1.5,-2.25,100\n"2",0.5,-Inf,3\n',
         "id,a,b,c,label\nx7,1.5,-2.25,100,2\nx8,0.5,-inf,3,0\n",
         "yes,no,y,note\n1.5,-2.25,100,checked\n0.5,-inf,3,to do\n",
+        "# a,b,c,label\n1.5,-2.25,100,2.0e+00\n0.5,-inf,3,0.0e+00\n",
+        "# logits step one\n1.5 -2.25  100\n 0.5 -inf 3\n",
+        "0,1,2,label\n1.5,-2.25,100,2\n0.5,-inf,3,0\n",
+        'text,0,1,2\n"one, two",1.5,-2.25,100\n,0.5,-inf,3\n',
         "My logits\n\na;b;c\n1,5;-2,25;100\n0,5;-inf;3\n",
         "1.5\t−2.25\t1E+02\t\n.5\t-Infinity\t+3\t\n",
     ],
@@ -65,9 +71,21 @@ def test_csv_as_people_save_it(text):
     ("text", "message"),
     [
         ("0,1,2\n1.5,2.5,3.5\n", "line 1 .* may be a header"),
-        ("0,1.5,2.5\n1,0.5,3.5\n", "first column .* may be an index"),
-        ("a,b,c\n7,1.5,2.5\n8,0.5,3.5\n", "first column .* may be an index"),
-        ("a,target\n1.5,2.5\n", "'target' is named like an index or labels"),
+        ("0,1.5,2.5\n1,0.5,3.5\n", "column 1 .*may be an index"),
+        ("a,b,c\n7,1.5,2.5\n8,0.5,3.5\n", "column 1 .*may be an index"),
+        ("a,target\n1.5,2.5\n", "'target'. seems to hold an index, labels"),
+        ("3,1,2\n1.5,2.5,3.5\n", "line 1 .* may be a header"),
+        ("0,1,2\n7,4,9\n", "line 1 .* may be a header"),
+        ("0\n1.5\n2.5\n", "line 1 .* may be a header"),
+        ("17,1.5,2.5\n4,0.5,3.5\n", "column 1 may be an index"),
+        ("a,b,truth\n1.5,2.5,1\n0.5,3.5,0\n", "column 3 .'truth'. may be an index or labels"),
+        ("1.5,2.5,1.0e+00\n0.5,3.5,0.0e+00\n", "column 3 may be an index or labels"),
+        ("1.5,50256,2.5\n0.5,-100,3.5\n2.5,13,1.5\n", "column 2 may be an index or labels"),
+        ("a,b\n12_3,1.5\n", "line 2, column 1 is '12_3'"),
+        ("a,b,c\n1.5,2.5,\n0.5,3.5,1.5\n", "column 3 .* line 3 has '1.5'"),
+        ("id,a,b\n1,1.5,2.5\nTotal,1.5,2.5\n", "line 3 has 'Total'"),
+        ('word,a,b\nthe,1.5,2.5\n",0.5,3.5\nan,1,2\n', "line 3 has 1 values"),
+        ("1,5;2.5\n", "'1,5' on line 1 may mark thousands or decimals"),
         ("1.5,2.5\n3.5\n", "line 2 has 1 values"),
         ("1.5,,2.5\n", "line 1, column 2"),
         ("1.5,NA\n2.5,3.5\n", "line 1, column 2 is 'NA'"),
@@ -80,6 +98,58 @@ def test_an_ambiguous_csv_is_refused_with_the_cause(text, message):
     Path("x.csv").write_text(text)
     with pytest.raises(softfuzz.UsageError, match=message):
         read_logits("x.csv")
+
+
+def test_a_column_of_whole_numbers_is_read_once_it_is_named_as_logits():
+    Path("x.csv").write_text("logit_0,logit_1\n0,1.5\n1,2.5\n")
+    assert rows_of("x.csv").tolist() == [[0, 1.5], [1, 2.5]]
+
+
+def test_a_row_that_numpy_saved_as_a_column_is_one_row():
+    np.savetxt("x.txt", X[0])
+    np.testing.assert_array_equal(rows_of("x.txt"), X[:1])
+
+
+def test_a_csv_file_needs_under_three_times_its_size_in_memory():
+    np.savetxt("x.csv", np.random.default_rng(0).standard_normal((2000, 20)), "%.3f", ",")
+    tracemalloc.start()
+    read_logits("x.csv")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 3 * Path("x.csv").stat().st_size
+
+
+def save_tensors(name, **tensors):
+    import safetensors.torch
+    import torch
+
+    (torch.save if name.endswith(".pt") else safetensors.torch.save_file)(tensors, name)
+
+
+@pytest.mark.parametrize("name", ["x.pt", "x.safetensors"])
+def test_float8_is_skipped_beside_logits_and_refused_in_their_place(name):
+    import torch
+
+    logits, scale = torch.from_numpy(X), torch.ones(2)
+    save_tensors(name, logits=logits, scale=scale.to(torch.float8_e4m3fn))
+    np.testing.assert_array_equal(rows_of(name), X)
+    assert [part.split()[0] for part in read_logits(name).skipped] == ["scale"]
+    save_tensors(name, logits=logits.to(torch.float8_e5m2), scale=scale)
+    with pytest.raises(softfuzz.UsageError, match=r"holds logits .* as float32"):
+        read_logits(name)
+
+
+@pytest.mark.parametrize("other", [[2, 0], [0.5, 0.25]])
+def test_bfloat16_in_an_npz_is_refused_whatever_lies_beside_it(other):
+    np.savez("x.npz", logits=X.astype(FORMATS["bfloat16"].dtype), other=other)
+    with pytest.raises(softfuzz.UsageError, match=r"holds logits .* as float32"):
+        read_logits("x.npz")
+
+
+def test_a_logit_that_overflows_downward_is_a_mask():
+    np.save("x.npy", np.array([[0, 0, 0], [1000, 0, np.finfo(np.float32).min]], np.float32))
+    result = softfuzz.check("naive", dtype="bfloat16", inputs="x.npy")
+    assert [finding.origin for finding in result.findings] == ["row 1 of x.npy"]
 
 
 class Trap:
