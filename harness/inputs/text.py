@@ -177,10 +177,13 @@ class _Numbers:
         odd = [at for at in self.columns[:1] if at in self.whole and numbering(logits[:, 0])]
         if fractions and rows > _CHANCE and 2 * len(self.whole) <= n:
             odd += self.whole
-        # Labels that were stacked on an array of logits are written with a point, as those are.
-        left, last = logits[:_SAMPLE, 0], logits[:_SAMPLE, -1]
-        if np.isin(last, range(n - 1)).all() and last.any() and (left.round() != left).any():
-            odd += self.columns[-1:]
+        # An index or labels that were stacked on an array of logits have a point, as those do.
+        sample = logits[:_SAMPLE]
+        if (np.floor(sample) < sample).any():
+            if rows > _CHANCE and np.array_equal(sample[:, 0], np.arange(len(sample))):
+                odd += self.columns[:1]
+            if np.isin(sample[:, -1], range(n - 1)).all() and sample[:, -1].any():
+                odd += self.columns[-1:]
         for at in odd:
             if not (self.names and "logit" in self.names[at].lower()):
                 raise ValueError(

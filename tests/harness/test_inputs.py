@@ -80,6 +80,7 @@ def test_csv_as_people_save_it(text):
         ("17,1.5,2.5\n4,0.5,3.5\n", "column 1 may be an index"),
         ("a,b,truth\n1.5,2.5,1\n0.5,3.5,0\n", "column 3 .'truth'. may be an index or labels"),
         ("1.5,2.5,1.0e+00\n0.5,3.5,0.0e+00\n", "column 3 may be an index or labels"),
+        ("0.0,1.5\n1.0,0.5\n2.0,2.5\n", "column 1 may be an index"),
         ("1.5,50256,2.5\n0.5,-100,3.5\n2.5,13,1.5\n", "column 2 may be an index or labels"),
         ("a,b\n12_3,1.5\n", "line 2, column 1 is '12_3'"),
         ("a,b,c\n1.5,2.5,\n0.5,3.5,1.5\n", "column 3 .* line 3 has '1.5'"),
