@@ -1,8 +1,10 @@
 """JUnit XML: one test case for each cell."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
-from ..core.records import Run
+from ..core.records import Cell, Run
 from . import messages
 from .text import printable
 
@@ -22,13 +24,28 @@ def junit_text(run: Run) -> str:
         errors=str(verdicts.count("untested")),
         time=f"{sum(cell.seconds for cell in run.cells):.3f}",
     )
-    for cell in run.cells:
-        names = {"classname": printable(cell.implementation), "name": f"{cell.op}[{cell.dtype}]"}
+    for cell, name in zip(run.cells, _case_names(run.cells), strict=True):
+        names = {"classname": printable(cell.implementation), "name": printable(name)}
         case = ElementTree.SubElement(suite, "testcase", names, time=f"{cell.seconds:.3f}")
         detail = ElementTree.SubElement(case, _ELEMENTS[cell.verdict])
-        limits = [f"Declared limits: {' '.join(cell.settings.limits)}"] * bool(cell.settings.limits)
-        detail.text = "\n".join(messages.cell_lines(cell) + limits)
+        lines = messages.cell_lines(cell)
+        if cell.settings.limits:
+            lines.append(f"Declared limits: {' '.join(cell.settings.limits)}")
+        detail.text = "\n".join(lines)
         if cell.verdict != "pass":
             detail.set("message", printable(messages.verdict_line(cell)))
     ElementTree.indent(suites)
     return ElementTree.tostring(suites, "unicode", xml_declaration=False) + "\n"
+
+
+def _case_names(cells: Sequence[Cell]) -> Iterator[str]:
+    """CI servers merge cases of one name, so a cell listed twice adds what sets it apart."""
+    listed = Counter((cell.implementation, cell.op, cell.dtype) for cell in cells)
+    used: Counter[tuple[str, str]] = Counter()
+    for cell in cells:
+        name = f"{cell.op}[{cell.dtype}]"
+        if listed[cell.implementation, cell.op, cell.dtype] > 1:
+            name = " ".join([name, *cell.settings.limits, *cell.settings.flags(["inputs"])])
+        used[cell.implementation, name] += 1
+        count = used[cell.implementation, name]
+        yield name if count == 1 else f"{name} ({count})"

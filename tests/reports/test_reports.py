@@ -1,5 +1,6 @@
 import csv
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -80,6 +81,16 @@ def test_users_text_stays_text_in_every_other_format(report):
     assert not re.search(r"<script|<img|\[a\]\(|^# heading", prose, re.MULTILINE)
     rows = [line for line in prose.split("##")[0].splitlines() if line.startswith("|")]
     assert len({len(re.findall(r"(?<!\\)\|", row)) for row in rows}) == 1
+
+
+def test_a_cell_listed_more_than_once_has_a_junit_name_for_each(report):
+    cell = report.run.cells[-1]
+    narrow = replace(cell, settings=replace(cell.settings, max_n=2))
+    cells = (report.run.cells[1], cell, narrow, narrow)
+    softfuzz.Report(replace(report.run, cells=cells)).write_junit("junit.xml")
+    names = [case.get("name") for case in ElementTree.parse("junit.xml").iter("testcase")]
+    ends = ["", " --max-n 4", " --max-n 2", " --max-n 2 (2)"]
+    assert names == [f"softmax[float32]{end}" for end in ends]
 
 
 def test_a_failed_write_leaves_the_previous_report_whole(report, monkeypatch):
