@@ -1,6 +1,7 @@
-"""Colour and a progress bar, on a terminal only."""
+"""What the commands print: with colour and a progress bar, on a terminal only."""
 
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +22,21 @@ def show(lines: Iterable[str]) -> None:
         return typer.style(word[0], fg=_COLOURS[word[0].upper()], bold=True)
 
     for line in lines:
-        typer.echo(re.sub(rf"^({'|'.join(_COLOURS)})\b|(?<=  )(pass|fail)(?=  )", colour, line))
+        _echo(re.sub(rf"^({'|'.join(_COLOURS)})\b|(?<=  )(pass|fail)(?=  )", colour, line))
+
+
+def warn(text: str) -> None:
+    _echo(text, err=True)
+
+
+def _echo(text: str, err: bool = False) -> None:
+    """A reader that has left, as `head` does, changes neither the files nor the exit status."""
+    try:
+        typer.echo(text, err=err)
+    except BrokenPipeError:
+        # Python flushes the stream again as it exits.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), (sys.stderr if err else sys.stdout).fileno())
 
 
 @contextlib.contextmanager

@@ -13,6 +13,8 @@ from .. import __version__
 from ..core.errors import SoftfuzzError
 from ..core.readers import SWITCH, TEXT
 from ..core.settings import OPTIONS, Option, flag
+from .console import show, warn
+from .help import TopicalCommand
 
 DEFAULT_OUT = "softfuzz-report"
 app = typer.Typer(
@@ -71,8 +73,10 @@ def _command(name: str, *options: str, **settings: Any) -> Callable[[Command], C
             p for p in inspect.signature(function).parameters.values() if p.name != "options"
         ]
         for option in options:
-            metavar, text = _OPTIONS[option].placeholder, _OPTIONS[option].help
-            declared = typer.Option(flag(option), metavar=metavar, help=text)
+            entry, metavar = _OPTIONS[option], _OPTIONS[option].placeholder
+            declared = typer.Option(
+                flag(option), metavar=metavar, help=entry.help, rich_help_panel=entry.topic
+            )
             texts = list[str] if option == "params" else str
             annotation: Any = Annotated[texts | None if metavar else bool, declared]
             parameters.append(
@@ -85,7 +89,7 @@ def _command(name: str, *options: str, **settings: Any) -> Callable[[Command], C
             )
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        app.command(name, help=function.__doc__, context_settings=settings)(run)
+        app.command(name, cls=TopicalCommand, help=function.__doc__, context_settings=settings)(run)
         return function
 
     return register
@@ -159,7 +163,7 @@ def _list() -> int:
     """List the ops, implementations and regimes."""
     from .listing import listing
 
-    typer.echo(listing())
+    show([listing()])
     return 0
 
 
@@ -172,9 +176,9 @@ def main() -> None:
     except SoftfuzzError as error:
         from ..reports.text import printable
 
-        typer.echo(f"softfuzz: {printable(str(error), keep=chr(10))}", err=True)
+        warn(f"softfuzz: {printable(str(error), keep=chr(10))}")
         sys.exit(2)
     except Exception:
-        traceback.print_exc()
-        typer.echo("softfuzz: this is a fault in softfuzz itself, not in your kernel.", err=True)
+        warn(traceback.format_exc().rstrip())
+        warn("softfuzz: this is a fault in softfuzz itself, not in your kernel.")
         sys.exit(3)

@@ -36,23 +36,30 @@ def check(targets: Sequence[str], options: dict[str, Any], default_out: str) -> 
     out = options.get("out", default_out)
     run = _run(jobs, CHECK_DTYPES, options, out, open_baseline(baseline, updating))
     replay = os.path.join(out, "run.json")
-    show(line for cell in run.cells for line in messages.cell_lines(cell, replay))
-    show(messages.closing_lines(run))
-    _write(run, out, options.get("junit"))
-    if not (baseline and updating):
-        return run.exit_status
-    if all(cell.verdict == "untested" for cell in run.cells):
-        raise UsageError("Nothing could be tested, so the baseline is as it was.")
-    show([f"Recorded {update_baseline(baseline, run.cells)} known faults in {baseline}."])
-    return 0
+    lines = [line for cell in run.cells for line in messages.cell_lines(cell, replay)]
+    lines += messages.closing_lines(run)
+    # The files come first, as a pager may hold the output up; but it is shown even if they fail.
+    try:
+        lines.append(_write(run, out, options.get("junit")))
+        if not (baseline and updating):
+            return run.exit_status
+        if all(cell.verdict == "untested" for cell in run.cells):
+            raise UsageError("Nothing could be tested, so the baseline is as it was.")
+        lines.append(f"Recorded {update_baseline(baseline, run.cells)} known faults in {baseline}.")
+        return 0
+    finally:
+        show(lines)
 
 
 def compare(targets: Sequence[str], options: dict[str, Any], default_out: str) -> int:
     targets = targets or builtins_for(parse_settings(_settings(options)).ops)
     out = options.get("out", default_out)
     run = _run(_jobs(targets, options), tuple(FORMATS), options, out)
-    show(terminal.comparison_lines(run))
-    _write(run, out, options.get("junit"))
+    lines = terminal.comparison_lines(run)
+    try:
+        lines.append(_write(run, out, options.get("junit")))
+    finally:
+        show(lines)
     return 2 if all(cell.verdict == "untested" for cell in run.cells) else 0
 
 
@@ -65,10 +72,11 @@ def _jobs(targets: Sequence[str], options: dict[str, Any]) -> list[Job]:
     return [Job(target, target, settings) for target in dict.fromkeys(targets)]
 
 
-def _file_of(job: Job) -> str | None:
-    """The file in `file.py:function` or `model.onnx`."""
-    place = str(job.target).rsplit(":", 1)[0]
-    return place if os.path.isfile(place) else None
+def _files_of(job: Job) -> list[str]:
+    """Its inputs, and the files in targets such as `file.py:function` and `model.onnx`."""
+    targets = filter(None, (job.target, job.settings.reference))
+    places = [job.settings.inputs, *(str(target).rsplit(":", 1)[0] for target in targets)]
+    return [place for place in places if place and os.path.isfile(place)]
 
 
 def _run(
@@ -79,7 +87,7 @@ def _run(
     baseline: Sequence[Known] = (),
 ) -> Run:
     workers = parse_jobs(options.get("jobs", 1))
-    reads = [file for job in jobs for file in (job.settings.inputs, _file_of(job))]
+    reads = [file for job in jobs for file in _files_of(job)]
     check_outputs(out, options.get("junit"), options.get("baseline"), reads)
     with Kernels(isolate=True) as kernels, progress_bar() as progress:
         # Our slow imports run while the kernels' processes do theirs.
@@ -95,10 +103,11 @@ def _run(
         )
 
 
-def _write(run: Run, out: str, junit: str | None) -> None:
+def _write(run: Run, out: str, junit: str | None) -> str:
+    """Returns the line that says where the report is."""
     report = Report(run)
     report.write(out)
     if junit:
         report.write_junit(junit)
     report.add_to_github_summary()
-    show([printable(f"Report: {os.path.join(out, 'report.html')}")])
+    return printable(f"Report: {os.path.join(out, 'report.html')}")

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
+
+from softfuzz.cli.main import app
 
 SOFTMAX = """
 import numpy as np
@@ -54,6 +57,31 @@ def test_compare_writes_every_file_and_fits_80_columns(cli):
     assert Path("again/report.html").read_text() == page
     assert sorted(os.listdir("here")) == sorted(os.listdir("again"))
     assert len(os.listdir("here")) == 7
+
+
+def test_help_is_grouped_by_topic_and_fits_80_columns():
+    text = CliRunner().invoke(app, ["check", "--help"], prog_name="softfuzz").output
+    assert text.startswith("Usage: softfuzz check [OPTIONS] [TARGET]...\n")
+    assert max(map(len, text.splitlines())) <= 80
+    sections = {part.split(":")[0]: part for part in text.split("\n\n")}
+    assert "--max-abs" in sections["Limits"]
+    assert "--baseline" in sections["Files and jobs"]
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "files"),
+    [
+        ("stable --baseline b.json --update-baseline", 0, ["b.json", "softfuzz-report"]),
+        ("stabel", 2, []),
+    ],
+)
+def test_a_closed_pipe_changes_neither_the_files_nor_the_status(line, status, files):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "softfuzz", "check", *line.split(), "--n=2", "--dtype=float32"]
+    assert subprocess.run(command, stdout=writer, stderr=writer).returncode == status
+    os.close(writer)
+    assert sorted(set(os.listdir()) - {".hypothesis"}) == files
 
 
 def test_list_names_ops_implementations_and_regimes(cli):
