@@ -1,4 +1,8 @@
 PYTHON ?= python3
+# On Linux, PyTorch's default build brings gigabytes of CUDA, which the tests do not use. To spare
+# them, set TORCH_INDEX to the index of CPU builds that PyTorch's installation guide gives.
+export TORCH_INDEX
+TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 SOURCES := $(shell find harness implementations reports -name '*.py' -o -name '*.j2' | sort)
 # A strict editable install links file by file, so it is redone when the list of files changes.
 STAMP := installed-$(firstword $(shell echo $(SOURCES) | cat - pyproject.toml | cksum))
@@ -25,14 +29,22 @@ survey: .venv-dev/$(STAMP)
 benchmarks: .venv-dev/$(STAMP)
 	for name in detection speed commands; do $(DEV)/python benchmarks/$$name.py || exit; done
 
-.venv/$(STAMP):
+.venv/$(STAMP): | .venv/bin/pip
 	$(call install,.venv,.)
 
-.venv-dev/$(STAMP):
+.venv-dev/$(STAMP): | .venv-dev/bin/pip
+ifneq ($(TORCH_INDEX),)
+	$(DEV)/pip install --quiet --no-deps --index-url "$$TORCH_INDEX" '$(TORCH)'
+endif
 	$(call install,.venv-dev,.[dev])
 
+# The python3 that comes with macOS is too old, and an environment made with it would stay.
+.venv/bin/pip .venv-dev/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'softfuzz needs Python 3.11 or newer. Name one: make PYTHON=python3.13' >&2; exit 1; }
+	$(PYTHON) -m venv $(@:/bin/pip=)
+
 define install
-	test -d $(1) || $(PYTHON) -m venv $(1)
 	$(1)/bin/pip install --quiet -e '$(2)' --config-settings editable_mode=strict
 	rm -f $(1)/installed-* && touch $@
 endef
