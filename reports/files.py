@@ -40,10 +40,10 @@ def check_outputs(
     outputs = []
     if out is not None:
         outputs += [(Path(out, name), "--out", start) for name, start in _REPORT_OPENINGS.items()]
-    if junit is not None:
+    if junit:
         outputs.append((Path(junit), "--junit", _JUNIT_OPENING))
     written = [(path, option) for path, option, _ in outputs]
-    if baseline is not None:
+    if baseline:
         written.append((Path(baseline), "--baseline"))
 
     for (path, option), read in itertools.product(written, filter(None, reads)):

@@ -73,7 +73,7 @@ def _table(lines: Iterator[Line]) -> tuple[Array, list[str]]:
     else:
         raise ValueError("there is no row of numbers.")
     names = _header(above, first)
-    numbers = _Numbers(names, first)
+    numbers = _Numbers(names, start, first)
     passed = array.array("I", [number for number, _, _ in above])
     for number, cells, comment in itertools.chain([(start, first, False)], lines):
         if comment or not any(cells):
@@ -84,7 +84,7 @@ def _table(lines: Iterator[Line]) -> tuple[Array, list[str]]:
     if passed:
         listed = ", ".join(map(str, passed[:_LISTED])) + (", ..." if passed[_LISTED:] else "")
         skipped.append(f"lines of headings, comments or empty cells ({listed})")
-    return numbers.checked(start, first), skipped
+    return numbers.checked(), skipped
 
 
 def _header(above: list[Line], first: list[str]) -> list[str]:
@@ -104,7 +104,8 @@ def _header(above: list[Line], first: list[str]) -> list[str]:
 class _Numbers:
     """Gathers a table's logits, and what is needed to tell whether they are all logits."""
 
-    def __init__(self, names: list[str], first: list[str]) -> None:
+    def __init__(self, names: list[str], start: int, first: list[str]) -> None:
+        self.start, self.first = start, first
         self.names, self.width = names, len(names) or _filled(first)
         self.others = [
             at
@@ -124,12 +125,13 @@ class _Numbers:
         if len(row) < self.width or any(row[self.width :]):
             raise ValueError(f"line {number} has {_filled(row)} values, not {self.width}.")
         for at in self.others:
-            name, cell = self.names[at], row[at]
-            if _is_misnamed(name, cell) or not (_NOT_LOGITS.fullmatch(name) or _is_word(cell)):
+            if _is_misnamed(self.names[at], row[at]):
                 raise ValueError(
-                    f"{self.title(at)} seems to hold an index, labels or words, but line {number} "
-                    f"has {cell!r}. Delete that line or column, or rename it if it holds logits."
+                    f"{self.title(at)} is named like an index or labels, but line {number} has "
+                    f"{row[at]!r}. Delete that line or column, or rename it if it holds logits."
                 )
+            if not (_NOT_LOGITS.fullmatch(self.names[at]) or _is_word(row[at])):
+                raise _no_number(self.start, at, self.first)  # it was no column of words after all
         cells = [row[at] for at in self.columns]
         text = "".join(cells)
         self.whole = [at for at in self.whole if _COUNT.fullmatch(row[at])]
@@ -144,12 +146,9 @@ class _Numbers:
             self.values.extend(map(float, cells))
         except ValueError:
             at = next(at for at in self.columns if not _NUMBER.fullmatch(row[at]))
-            raise ValueError(
-                f"line {number}, column {at + 1} is {row[at][:40]!r}, which is not a number. "
-                "Keep only logits in the file, and write a masked one as -inf."
-            ) from None
+            raise _no_number(number, at, row) from None
 
-    def checked(self, start: int, first: list[str]) -> Array:
+    def checked(self) -> Array:
         if self.comma and (self.points or not self.decimal_commas):
             raise ValueError(
                 f"the comma in {self.comma} may mark thousands or decimals. Write numbers with a "
@@ -157,12 +156,13 @@ class _Numbers:
             )
         logits = np.frombuffer(self.values).reshape(-1, len(self.columns))
         if len(logits) > 1:
-            self._refuse_counts(logits, start, first)
+            self._refuse_counts(logits)
         return logits
 
-    def _refuse_counts(self, logits: Array, start: int, first: list[str]) -> None:
+    def _refuse_counts(self, logits: Array) -> None:
         """The rule for what is ambiguous: whole numbers that stand out may count something."""
-        fractions, (rows, n) = self.points or self.decimal_commas, logits.shape
+        fractions, first = self.points or self.decimal_commas, self.first
+        rows, n = logits.shape
 
         def numbering(values: Array) -> bool:
             if fractions:
@@ -171,8 +171,8 @@ class _Numbers:
 
         if not self.names and all(map(str.isdigit, first[:n])) and numbering(logits[0]):
             raise ValueError(
-                f"line {start} ({', '.join(first[:3])}, ...) may be a header of column numbers. "
-                f"Delete it, or write {first[0]}.0 if it holds logits."
+                f"line {self.start} ({', '.join(first[:3])}, ...) may be a header of column "
+                f"numbers. Delete it, or write {first[0]}.0 if it holds logits."
             )
         odd = [at for at in self.columns[:1] if at in self.whole and numbering(logits[:, 0])]
         if fractions and rows > _CHANCE and 2 * len(self.whole) <= n:
@@ -190,6 +190,13 @@ class _Numbers:
                     f"{self.title(at)} may be an index or labels, as it holds only whole numbers. "
                     "Delete it, or name it in a header: 'label' to skip it, or 'logit' to read it."
                 )
+
+
+def _no_number(number: int, at: int, row: list[str]) -> ValueError:
+    return ValueError(
+        f"line {number}, column {at + 1} is {row[at][:40]!r}, which is not a number. Keep only "
+        "logits in the file, and write a masked one as -inf."
+    )
 
 
 def _filled(cells: list[str]) -> int:
