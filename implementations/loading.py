@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +16,8 @@ from . import builtin, neighbours
 from .adapters import functions, libraries, native, onnx_models
 from .kernel import Kernel, LocalKernel, Spec, Target
 
-NATIVE_SUFFIXES = (".c", ".so", ".dylib")
+# The function may be in a namespace, and --call makes its name needless.
+_NATIVE = re.compile(rf"(.+(?:{'|'.join(map(re.escape, native.SUFFIXES))}))(?::(.*))?")
 
 
 def load(spec: Spec) -> Kernel:
@@ -29,9 +31,15 @@ def load(spec: Spec) -> Kernel:
         return LocalKernel(spec, libraries.bind(spec, target))
     if target.endswith(".onnx"):
         return LocalKernel(spec, onnx_models.bind_file(spec, _file(target)))
+    if match := _NATIVE.fullmatch(target):
+        place, name = _file(match[1]), match[2] or ""
+        named = all(part.isidentifier() for part in name.split("::"))
+        if not named and (name or not spec.settings.call):
+            raise UsageError(
+                f"Name the function in {place}, as in {place}:softmax, or pass --call."
+            )
+        return LocalKernel(spec, native.bind(spec, place, name))
     place, name = _split(target)
-    if is_native(target):
-        return LocalKernel(spec, native.bind(spec, _file(place), name))
     function, setup = _function(place, name), _import_line(target)
     if not place.endswith(".py"):
         return functions.load(spec, function, setup)
@@ -40,7 +48,7 @@ def load(spec: Spec) -> Kernel:
 
 
 def is_native(target: Target) -> bool:
-    return isinstance(target, str) and target.rpartition(":")[0].endswith(NATIVE_SUFFIXES)
+    return isinstance(target, str) and _NATIVE.fullmatch(target) is not None
 
 
 def declares_dtypes(target: Target) -> bool:
@@ -75,7 +83,7 @@ def target_of(target: Target) -> str | None:
 
 def _split(target: str) -> tuple[str, str]:
     place, colon, name = target.rpartition(":")
-    if not colon and target.endswith((".py", *NATIVE_SUFFIXES)):
+    if not colon and target.endswith(".py"):
         raise UsageError(f"Name the function in {target}, as in {target}:softmax.")
     if not colon:
         try:

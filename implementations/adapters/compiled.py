@@ -1,6 +1,7 @@
 """Keep torch.compile from running eager code in place of the code under test."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,8 @@ from ...core.errors import UnsupportedError, describe
 
 # It gives up on a function after 8 compilations by default. A search never comes near this many.
 MOST_COMPILATIONS = 2**20
+_LIMIT_ERRORS = ("FailOnRecompileLimitHit", "FailOnCacheLimitHit")
+_LIMIT_MET = re.compile("(recompile|cache_size).limit")
 
 
 def is_compiled(value: Any) -> bool:
@@ -23,18 +26,19 @@ def without_fallback() -> Iterator[None]:
         yield
         return
     _forget_earlier_fallbacks(dynamo)
-    fallbacks = [dynamo.exc.FailOnRecompileLimitHit]
-    if dynamo.config.suppress_errors:
-        fallbacks.append(dynamo.exc.TorchDynamoException)
+    suppressed = dynamo.exc.TorchDynamoException if dynamo.config.suppress_errors else ()
     try:
+        # By the names that every supported version knows.
         with dynamo.config.patch(
-            recompile_limit=MOST_COMPILATIONS,
-            accumulated_recompile_limit=MOST_COMPILATIONS,
-            fail_on_recompile_limit_hit=True,
+            cache_size_limit=MOST_COMPILATIONS,
+            accumulated_cache_size_limit=MOST_COMPILATIONS,
+            fail_on_cache_limit_hit=True,
             suppress_errors=False,
         ):
             yield
-    except tuple(fallbacks) as error:
+    except Exception as error:
+        if not (type(error).__name__ in _LIMIT_ERRORS or isinstance(error, suppressed)):
+            raise
         cause = describe(error).splitlines()[0]
         raise UnsupportedError(f"torch.compile would fall back to eager code ({cause})") from None
 
@@ -42,7 +46,7 @@ def without_fallback() -> Iterator[None]:
 def _forget_earlier_fallbacks(dynamo: Any) -> None:
     """A function that has once met the limit stays eager until the compiler's caches are reset."""
     refusals = dynamo.utils.counters.get("unimplemented", {})
-    limits_met = [reason for reason in refusals if "recompile limit" in reason]
+    limits_met = [reason for reason in refusals if _LIMIT_MET.search(reason)]
     if limits_met:
         dynamo.reset()
     for reason in limits_met:
