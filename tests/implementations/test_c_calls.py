@@ -90,7 +90,11 @@ def test_a_function_is_called_as_written(folder, file, name, expression, op, oth
 
 @pytest.mark.parametrize(
     ("name", "op", "expected"),
-    [("count_first", "softmax", 2 * X), ("out_first", "softmax", 2 * X), ("total", "logsumexp", [6, 15])],
+    [
+        ("count_first", "softmax", 2 * X),
+        ("out_first", "softmax", 2 * X),
+        ("total", "logsumexp", [6, 15]),
+    ],
 )
 def test_the_usual_signatures_need_no_option(folder, name, op, expected):
     assert np.array_equal(call(kernel_for(f"{folder}/k.c:{name}", op), X).values[0], expected)
