@@ -143,7 +143,7 @@ def entry(spec: Spec, path: str, name: str, call: Call | None) -> Entry:
                 f"{spec.dtype}"
             )
         if not spec.settings.dtype and (call or not source.is_c):
-            _refuse_if_untyped(source, found.call)
+            _refuse_if_untyped(source, found.call, dtype)
         return found
     expression = next(iter(calls.values())).expression
     raise UsageError(f"Cannot compile {expression} in {path}:\n{min(complaints, key=len)}")
@@ -184,14 +184,23 @@ def _entry(source: Source, call: Call, dtype: str) -> Entry:
     raise CompileError(min(complaints, key=len))
 
 
-def _refuse_if_untyped(source: Source, call: Call) -> None:
-    """Through a void pointer or a cast any type compiles, and a wrong one would look faulty."""
-    types = next(_typings(call, "struct softfuzz_opaque"))
+def _refuse_if_untyped(source: Source, call: Call, dtype: str) -> None:
+    """A call may compile with a type that the function lacks, which would then look faulty.
+
+    A void pointer or a cast takes anything, and a copy such as {x, x + n} converts in silence.
+    """
+    may_copy = any(mark in call.expression for mark in "{;+")
     try:
-        source.build("struct softfuzz_opaque { char byte; };\n" + source.wrapper(call, types))
+        if may_copy:
+            _entry(source, call, next(other for other in ELEMENTS if other != dtype))
+        else:
+            types = next(_typings(call, "struct softfuzz_opaque"))
+            source.build("struct softfuzz_opaque { char byte; };\n" + source.wrapper(call, types))
     except CompileError:
         return
-    raise UsageError(f"{call.expression} takes arrays of any type; say which with --dtype.")
+    raise UsageError(
+        f"{call.expression} compiles with float and with double; say which with --dtype."
+    )
 
 
 def _usual_calls(spec: Spec, source: Source, name: str) -> dict[str, Call]:

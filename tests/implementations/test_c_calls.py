@@ -133,6 +133,7 @@ def test_flags_neither_hide_the_function_nor_its_type(folder):
         ("k.c", {"call": "total(x, rows * n)", "op": "logsumexp"}, "does not use out"),
         ("k.c", {"call": "missing(x, n)"}, "Cannot compile missing"),
         ("k.c", {"call": "untyped(x, n)"}, "say which with --dtype"),
+        ("k.c", {"call": "EACH(i, n) { out[i] = step(x[i]); }"}, "say which with --dtype"),
         ("k.so", {"call": "in_place(x, n, size)"}, "cannot be passed 'size'"),
         ("k.so:missing", {}, "Cannot load"),
     ],
