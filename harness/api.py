@@ -1,6 +1,8 @@
 """The Python API. Keywords mirror the command line's options: `max_abs=50`, `no_masks=True`."""
 
+import os
 import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,19 +10,23 @@ from typing import Any
 
 from .core.dtypes import FORMATS
 from .core.errors import UsageError
-from .core.records import Finding, Run
+from .core.records import Finding, Known, Run
 from .core.settings import CHECK_DTYPES, parse_jobs, parse_settings
 from .implementations.builtin import builtins_for
 from .implementations.isolation import Kernels
 from .implementations.kernel import Target
 from .implementations.loading import name_of, target_of
-from .reports.files import File, check_writable
+from .reports.files import File, check_outputs
 from .reports.messages import cell_lines
 from .reports.report import Report
-from .running.baseline import open_baseline
+from .running.baseline import namesake_error, open_baseline
 from .running.baseline import update_baseline as record_baseline
 from .running.job import Job
+from .running.names import Names
 from .running.runner import run_jobs
+
+# By baseline, the callables that this process has recorded under a name that they may share.
+_RECORDED: dict[str, Names] = defaultdict(Names)
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,8 +65,37 @@ def check(
     **options: Any,
 ) -> Result:
     """Search for faults in one kernel. `name` labels it in reports and in the baseline."""
+    return _check(
+        target,
+        name=name,
+        baseline=baseline,
+        update_baseline=update_baseline,
+        out=out,
+        jobs=jobs,
+        **options,
+    )
+
+
+def _check(
+    target: Target,
+    *,
+    name: str | None = None,
+    baseline: File | None = None,
+    update_baseline: bool = False,
+    out: File | None = None,
+    jobs: int = 1,
+    update_later: bool = False,
+    **options: Any,
+) -> Result:
+    """With `update_later`, the search is recorded, and it is for the caller to write that."""
     job = Job(name or name_of(target), target, parse_settings(options))
-    run = _run([job], CHECK_DTYPES, jobs, out, baseline=open_baseline(baseline, update_baseline))
+    unnamed = not name and target_of(target) is None
+    if baseline and update_baseline and unnamed:
+        names = _RECORDED[os.path.realpath(baseline)]
+        if not names.claim(job.name, target, job.settings):
+            raise namesake_error(job.name)
+    known = open_baseline(baseline, update_baseline or update_later)
+    run = _run([job], CHECK_DTYPES, jobs, out, baseline, known)
     if baseline and update_baseline:
         record_baseline(baseline, run.cells)
     return Result(run)
@@ -71,10 +106,8 @@ def assert_stable(target: Target, **options: Any) -> None:
     __tracebackhide__ = True
     # The plugin is loaded by pytest, or not at all.
     session = getattr(sys.modules.get(f"{__package__}.pytest_plugin"), "session", None)
-    if session:
-        options = session.options(options, importable=target_of(target) is not None)
     try:
-        result = check(target, **options)
+        result = _check(target, **(session.options(target, options) if session else options))
     except UsageError as error:
         raise error.with_traceback(None) from None
     if session:
@@ -113,12 +146,16 @@ def compare(
 
 
 def _run(
-    jobs: list[Job], dtypes: Sequence[str], workers: int, out: File | None, **more: Any
+    jobs: list[Job],
+    dtypes: Sequence[str],
+    workers: int,
+    out: File | None,
+    baseline: File | None = None,
+    known: Sequence[Known] = (),
 ) -> Run:
-    if out is not None:
-        check_writable(out)
+    check_outputs(out=out, baseline=baseline, reads=[job.settings.inputs for job in jobs])
     with Kernels(isolate=False) as kernels:
-        run = run_jobs(jobs, kernels, dtypes, workers=parse_jobs(workers), **more)
+        run = run_jobs(jobs, kernels, dtypes, workers=parse_jobs(workers), baseline=known)
     if out is not None:
         Report(run).write(out)
     return run

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
+from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
     from .core.records import Run
+    from .implementations.kernel import Target
+    from .running.names import Names
 
 session: Session | None = None
 _OUTER: list[Session | None] = []  # pytest runs can nest
@@ -49,18 +53,37 @@ class Session:
         self.runs: list[Run] = []
         self.lines: list[str] = []
         self.test = ""
+        self.names: Names | None = None
 
-    def options(self, given: dict[str, Any], importable: bool) -> dict[str, Any]:
+    def options(self, target: Target, given: dict[str, Any]) -> dict[str, Any]:
         """A call's keywords, with the command line's options laid over them."""
         option = self.config.option
         chosen = {
             "seed": option.softfuzz_seed,
             "effort": option.softfuzz_effort,
-            "baseline": self.baseline if self.baseline and os.path.exists(self.baseline) else None,
+            "baseline": self.baseline,
+            "name": self._name(target, given),
+            "update_later": self.updating,
         }
-        # Lambdas and closures share their names, but tests do not.
-        named = {} if importable else {"name": self.test}
-        return named | given | {key: value for key, value in chosen.items() if value is not None}
+        return given | {key: value for key, value in chosen.items() if value is not None}
+
+    def _name(self, target: Target, given: dict[str, Any]) -> str:
+        from .core.settings import OPTIONS, parse_settings
+        from .implementations.loading import name_of, target_of
+        from .running.baseline import namesake_error
+        from .running.names import Names
+
+        names = self.names = self.names or Names()
+        settings = parse_settings({key: given[key] for key in given.keys() & OPTIONS})
+        if given.get("name") or target_of(target):
+            name = given.get("name") or name_of(target)
+            if self.baseline and not names.claim(name, target, settings):
+                raise namesake_error(name)
+            return name
+        # Lambdas and closures share their names, but tests do not. Within one, they are numbered.
+        numbered = (f"{self.test} #{number}" for number in itertools.count(2))
+        free = itertools.chain([self.test], numbered)
+        return next(name for name in free if names.claim(name, target, settings))
 
     def record(self, run: Run) -> None:
         self.runs.append(run)
@@ -77,47 +100,72 @@ class Session:
             return
         from .core.errors import UsageError
         from .core.settings import parse_settings
-        from .reports.files import check_writable
+        from .reports.files import check_outputs
         from .running.baseline import open_baseline
 
         try:
             parse_settings({"seed": option.softfuzz_seed, "effort": option.softfuzz_effort})
             open_baseline(self.baseline, self.updating)
-            if self.out:
-                check_writable(self.out)
+            check_outputs(out=self.out, baseline=self.baseline)
         except UsageError as error:
             raise pytest.UsageError(re.sub(r"(?<!\S)--", "--softfuzz-", str(error))) from None
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self.test = item.nodeid
+        if not self.baseline:
+            self.names = None  # only names within a test can clash, so let earlier kernels go
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+        """A worker sends its results with each report, so that a later crash cannot lose them."""
+        report = (yield).get_result()
+        if self.runs and hasattr(self.config, "workeroutput"):
+            report.softfuzz = self._hand_over()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not hasattr(self.config, "workeroutput"):
+            self._take(getattr(report, "softfuzz", ()))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        for text in getattr(node, "workeroutput", {}).get("softfuzz", ()):
+        self._take(getattr(node, "workeroutput", {}).get("softfuzz", ()))
+
+    def _hand_over(self) -> list[str]:
+        from .reports.storage import run_text
+
+        runs, self.runs = self.runs, []
+        return [run_text(run) for run in runs]
+
+    def _take(self, texts: Iterable[str]) -> None:
+        for text in texts:
             from .reports.storage import parse_run
 
             self.runs.append(parse_run(text, "a worker's results"))
 
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if not self.runs:
             return
         from dataclasses import replace
 
+        from .core.errors import UsageError
         from .reports.messages import brief_lines
         from .reports.report import Report
-        from .reports.storage import run_text
         from .running.baseline import update_baseline
 
         if hasattr(self.config, "workeroutput"):
-            self.config.workeroutput["softfuzz"] = [run_text(run) for run in self.runs]
+            self.config.workeroutput["softfuzz"] = self._hand_over()
             return
         cells = [cell for run in self.runs for cell in run.cells]
         cells.sort(key=lambda cell: (cell.implementation, cell.op, cell.dtype))
         run = replace(self.runs[0], cells=tuple(cells))
         self.lines = brief_lines(run)
         if self.baseline and self.updating:
-            count = update_baseline(self.baseline, cells)
-            self.lines.append(f"Recorded {count} known faults in {self.baseline}.")
+            try:
+                count = update_baseline(self.baseline, cells)
+                self.lines.append(f"Recorded {count} known faults in {self.baseline}.")
+            except UsageError as error:
+                self.lines.append(f"The baseline is as it was. {error}")
+                session.exitstatus = pytest.ExitCode.USAGE_ERROR
         if self.out:
             Report(run).write(self.out)
             self.lines.append(f"Report: {os.path.join(self.out, 'report.html')}")

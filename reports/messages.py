@@ -31,6 +31,8 @@ def finding_lines(cell: Cell, finding: Finding, replay: str | None = None) -> li
         lines += wrapped(line, "  ", " " * 11)
     if finding.status == "grown":
         lines.append("  Its error has grown more than tenfold since the baseline was recorded.")
+    if finding.change:
+        lines += wrapped(f"When the baseline was recorded, {finding.change}.", "  ")
     cause = f"likely cause: {finding.cause}. " if finding.cause else ""
     lines += wrapped(cause + finding.remedy, "  ")
     if replay and finding.status != "known":
@@ -66,12 +68,16 @@ def _fixed_lines(cell: Cell) -> list[str]:
     return [part for line in lines for part in wrapped(line, hanging="      ")]
 
 
+def _note_lines(cell: Cell) -> list[str]:
+    return [line for note in cell.notes for line in wrapped(note, "  ")]
+
+
 def cell_lines(cell: Cell, replay: str | None = None) -> list[str]:
     lines = [line for finding in cell.findings for line in finding_lines(cell, finding, replay)]
     lines = lines or wrapped(verdict_line(cell), hanging="      ")
-    if skipped := [note for note in cell.untested if note[:1].isdigit()]:
-        lines += wrapped(f"untested: {'; '.join(skipped)}", "  ")
-    return lines + _fixed_lines(cell)
+    if cell.findings and cell.verdict == "untested":
+        lines += wrapped(verdict_line(cell), hanging="      ")
+    return lines + _note_lines(cell) + _fixed_lines(cell)
 
 
 def limits(run: Run) -> list[str]:
@@ -113,5 +119,6 @@ def closing_lines(run: Run) -> list[str]:
 def brief_lines(run: Run) -> list[str]:
     lines = []
     for cell in run.cells:
-        lines += wrapped(verdict_line(cell), hanging="      ") + _fixed_lines(cell)
+        lines += wrapped(verdict_line(cell), hanging="      ")
+        lines += _note_lines(cell) + _fixed_lines(cell)
     return lines + closing_lines(run)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import math
+import re
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -13,12 +14,12 @@ from typing import Any, Literal
 from ..core.dtypes import FORMATS, is_float
 from ..core.errors import UsageError, choose
 from ..core.layouts import arrange
-from ..core.records import KINDS, Finding, Known, Run
+from ..core.records import KINDS, VALUES, Finding, Known, Reproducer, Run
 from ..core.settings import Settings, parse_settings
 from ..core.signatures import SIGNATURES
 from .files import File
 
-FORMAT_VERSION = 1  # of both files
+FORMAT_VERSION = 2  # of both files
 
 
 def run_text(run: Run) -> str:
@@ -28,7 +29,8 @@ def run_text(run: Run) -> str:
 
 def baseline_text(entries: Sequence[Known]) -> str:
     """One entry to a line, with a blank line between, so that merges seldom conflict."""
-    lines = ",\n\n".join(json.dumps(_encode(entry), ensure_ascii=False) for entry in entries)
+    encoded = (_encode(entry, brief=True) for entry in entries)
+    lines = ",\n\n".join(json.dumps(entry, ensure_ascii=False) for entry in encoded)
     return f'{json.dumps(_head("baseline"))[:-1]}, "faults": [\n\n{lines}\n\n]}}\n'
 
 
@@ -52,12 +54,24 @@ def parse_run(text: str | bytes, source: object) -> Run:
 
 def read_baseline(path: File) -> tuple[Known, ...]:
     def build(document: dict[str, Any]) -> tuple[Known, ...]:
-        entries: tuple[Known, ...] = _decode(tuple[Known, ...], document["faults"])
+        listed = document["faults"]
+        if document["format_version"] == 1:
+            listed = _by_cell(_decode(tuple[dict[str, Any], ...], listed))
+        entries: tuple[Known, ...] = _decode(tuple[Known, ...], listed)
         for entry in entries:
-            _check_fault(entry, entry.op, entry.dtype)
+            _check_entry(entry)
         return entries
 
     return _parse(_read(path), path, "baseline", build)  # type: ignore[no-any-return]
+
+
+def _by_cell(faults: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Format 1 had an entry for each fault, which is now a reproducer in its cell's entry."""
+    entries: dict[str, dict[str, Any]] = {}
+    for fault in faults:
+        cell = {name: fault[name] for name in ("target", "op", "dtype")}
+        entries.setdefault(repr(cell), cell | {"reproducers": []})["reproducers"].append(fault)
+    return list(entries.values())
 
 
 def _head(what: str) -> dict[str, Any]:
@@ -97,7 +111,19 @@ def _check_names(op: str, dtype: str) -> None:
     choose("dtype", dtype, FORMATS)
 
 
-def _check_fault(fault: Finding | Known, op: str, dtype: str) -> None:
+def _check_entry(entry: Known) -> None:
+    _check_names(entry.op, entry.dtype)
+    for reproducer in entry.reproducers:
+        _check_fault(reproducer, entry.op, entry.dtype)
+    for region in entry.regions:
+        choose("kind", region.kind, (VALUES, *KINDS))
+    for regimes in entry.swept.values():
+        for lengths, _, _ in regimes.values():
+            if not all(re.fullmatch(r"\d{1,9}(-\d{1,9})?", span) for span in lengths.split()):
+                raise ValueError(f"{lengths[:60]!r} stands where lengths should")
+
+
+def _check_fault(fault: Finding | Reproducer, op: str, dtype: str) -> None:
     _check_names(op, dtype)
     choose("kind", fault.kind, KINDS)
     signature = SIGNATURES[op]
@@ -112,14 +138,26 @@ def _check_fault(fault: Finding | Known, op: str, dtype: str) -> None:
                 raise ValueError(f"{name} does not fit {op} in {dtype}")
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: Any, brief: bool = False) -> Any:
+    """If `brief`, fields that are at their default are left out."""
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)  # JSON has no NaN or infinity
     if isinstance(value, tuple):
-        return [_encode(item) for item in value]
+        return [_encode(item, brief) for item in value]
+    if isinstance(value, dict):
+        return {key: _encode(item, brief) for key, item in value.items()}
     if hasattr(value, "__dataclass_fields__"):
-        return {name: _encode(item) for name, item in vars(value).items()}
+        items = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {
+            field.name: _encode(item, brief)
+            for field, item in items
+            if not (brief and item == field.default)
+        }
     return value
+
+
+def _required(field: "dataclasses.Field[Any]") -> bool:
+    return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
 
 
 _hints = functools.cache(typing.get_type_hints)
@@ -129,7 +167,7 @@ def _decode(kind: Any, value: Any) -> Any:
     """Build a value of this type from JSON, or raise ValueError."""
     if kind is float and (type(value) in (int, float) or value in ("nan", "inf", "-inf")):
         return float(value)
-    if type(value) is kind:
+    if kind is Any or type(value) is kind:
         return value
     origin, inner = typing.get_origin(kind), typing.get_args(kind)
     if origin is types.UnionType:
@@ -144,5 +182,7 @@ def _decode(kind: Any, value: Any) -> Any:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         if kind is Settings:
             return parse_settings({key: item for key, item in value.items() if item != []})
-        return kind(**{name: _decode(hint, value[name]) for name, hint in _hints(kind).items()})
+        # A field that is newer than the file takes its default.
+        names = [f.name for f in dataclasses.fields(kind) if f.name in value or _required(f)]
+        return kind(**{name: _decode(_hints(kind)[name], value[name]) for name in names})
     raise ValueError(f"{repr(value)[:60]} stands where a {getattr(kind, '__name__', kind)} should")

@@ -1,7 +1,7 @@
 """The results of a run, as they are stored in run.json."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 import numpy as np
@@ -23,6 +23,7 @@ KINDS = (
     "special-value",
     "mutated-input",
 )
+VALUES = "values"  # the family of the three kinds of wrong value
 # A few bytes of run lengths in a damaged file must not be able to exhaust memory.
 LARGEST_STORED = 2**25
 
@@ -82,6 +83,8 @@ class Finding:
     worst: tuple[Stored, ...]  # the input before shrinking, unless it was very large
     worst_budget_used: float
     status: Status = "new"
+    change: str = ""  # what the baseline recorded, if it is by that alone that this is new
+    repeatable: bool = True
 
     @property
     def input_text(self) -> str:
@@ -93,7 +96,7 @@ class Finding:
         return tuple(arrange(item.values(), item.layout, self.axis) for item in self.arguments)
 
 
-def fault_text(fault: "Finding | Known", input_text: str) -> str:
+def fault_text(fault: "Finding | Reproducer", input_text: str) -> str:
     """How a fault that is gone is listed in `Cell.fixed`."""
     return f"{fault.kind}, {fault.cause or 'cause unknown'}: {input_text}"
 
@@ -131,6 +134,58 @@ class Overflow:
 
 
 @dataclass(frozen=True)
+class Reproducer:
+    """What a baseline keeps of a finding."""
+
+    kind: str
+    cause: str | None
+    input: str  # for the reader only
+    budget_used: float
+    arguments: tuple[Stored, ...]
+    before: tuple[Stored, ...] = ()
+    onset: int | None = None
+
+
+@dataclass(frozen=True)
+class Region:
+    """Rows on which a kernel may fail: all those that reach each of these bounds."""
+
+    kind: str  # or VALUES
+    n: int = 0
+    high: float = 0.0  # the row's maximum
+    low: float = 0.0  # minus its maximum
+    gap: float = 0.0  # its maximum less its minimum
+    special: bool = False  # it has no finite maximum
+    strided: bool = False
+    budgets: float = math.inf  # the most that the error may be
+
+
+# By kind and regime: the lengths that failed (as in "1-9 33"), the rows, and the most budgets.
+Swept = dict[str, dict[str, tuple[str, int, float]]]
+
+
+@dataclass(frozen=True)
+class Known:
+    """A baseline's entry: how one cell failed under some limits. All else passed."""
+
+    target: str
+    op: str
+    dtype: str
+    limits: tuple[str, ...] | None = None  # None if it comes from format 1: reproducers only
+    reproducers: tuple[Reproducer, ...] = ()
+    regions: tuple[Region, ...] = ()
+    onsets: dict[str, float] = field(default_factory=dict)
+    # The first sweep: a checksum of its inputs, the rows that got an answer, and the failures.
+    inputs: str = ""
+    answered: int = 0
+    swept: Swept = field(default_factory=dict)
+
+    @property
+    def cell(self) -> tuple[str, str, str]:
+        return self.target, self.op, self.dtype
+
+
+@dataclass(frozen=True)
 class Cell:
     """The verdict on one implementation, op and dtype."""
 
@@ -151,6 +206,9 @@ class Cell:
     untested: tuple[str, ...] = ()
     untested_rows: int = 0
     seconds: float = 0.0
+    notes: tuple[str, ...] = ()  # lines to show under the verdict
+    recorded: Known | None = None  # its new entry, in a run that updates a baseline
+    baseline_untested: bool = False  # some of the old entries' reproducers could not be run
 
 
 @dataclass(frozen=True)
@@ -163,18 +221,3 @@ class Run:
     def exit_status(self) -> int:
         verdicts = {cell.verdict for cell in self.cells}
         return 1 if "fail" in verdicts else 0 if verdicts == {"pass"} else 2
-
-
-@dataclass(frozen=True)
-class Known:
-    """A baseline's entry. The first five fields identify the fault."""
-
-    target: str
-    op: str
-    dtype: str
-    kind: str
-    cause: str | None
-    input: str  # for the reader only
-    budget_used: float
-    arguments: tuple[Stored, ...]
-    before: tuple[Stored, ...]

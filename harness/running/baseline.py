@@ -1,64 +1,88 @@
 """Baselines: the faults that a team knows of, and accepts for now."""
 
-import fcntl
+import hashlib
 import os
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..core.errors import UsageError
 from ..core.records import Cell, Known
 from ..reports import storage
-from ..reports.files import check_writable, write_files
-from .job import baseline_name
+from ..reports.files import File, check_writable, write_files
 
 
-def open_baseline(path: str | os.PathLike[str] | None, update: bool) -> tuple[Known, ...]:
+class Updating(tuple[Known, ...]):
+    """The entries of a baseline that this run will update, so that its search must be recorded."""
+
+
+def open_baseline(path: File | None, update: bool) -> Sequence[Known]:
     if path is None:
         if update:
             raise UsageError("--update-baseline needs --baseline FILE.")
         return ()
     if update:
-        check_writable(Path(path).parent)
-    if os.path.exists(path):
-        return storage.read_baseline(path)
-    if not update:
+        check_writable(Path(os.path.realpath(path)).parent)
+        return Updating(storage.read_baseline(path) if os.path.exists(path) else ())
+    if not os.path.exists(path):
         raise UsageError(f"There is no baseline {path}. Record one with --update-baseline.")
-    return ()
+    return storage.read_baseline(path)
 
 
-def update_baseline(path: str | os.PathLike[str], cells: Sequence[Cell]) -> int:
-    """Replace the entries of the cells that were tested, and return how many they now have."""
-    tested = [
-        ((baseline_name(cell.implementation, cell.settings), cell.op, cell.dtype), cell)
-        for cell in cells
-        if cell.verdict != "untested"
-    ]
-    fresh = {
-        (*key, each.kind, each.cause or ""): Known(
-            *key,
-            each.kind,
-            each.cause,
-            each.input_text,
-            float(f"{each.budget_used:.3g}"),
-            each.arguments,
-            each.before,
-        )
-        for key, cell in tested
-        for each in cell.findings
-    }
-    file, replaced = Path(path), {key for key, _ in tested}
-    file.parent.mkdir(parents=True, exist_ok=True)
+def update_baseline(path: File, cells: Sequence[Cell]) -> int:
+    """Replace what the cells tested, keep all else, and return how many faults they have."""
+    from filelock import FileLock
+
+    tested = [(cell, cell.recorded) for cell in cells if cell.recorded]
+    _refuse_namesakes(tested)
     # Another process may be updating other targets, so read again under a lock.
-    folder = os.open(file.parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
-        kept = {
-            (entry.target, entry.op, entry.dtype, entry.kind, entry.cause or ""): entry
-            for entry in open_baseline(file, update=True)
-            if (entry.target, entry.op, entry.dtype) not in replaced
+    with FileLock(_lock_file(path)):
+        entries = [
+            entry
+            for entry in open_baseline(path, update=True)
+            if not any(_replaces(cell, fresh, entry) for cell, fresh in tested)
+        ]
+        shadowed = {entry.cell for entry in entries}
+        # A sound cell needs an entry only to overrule one that was recorded under other limits.
+        fresh = {
+            (entry.cell, entry.limits): entry
+            for _, entry in tested
+            if entry.regions or entry.cell in shadowed
         }
-        entries = [entry for _, entry in sorted((kept | fresh).items())]
-        write_files({file: storage.baseline_text(entries)})
-    finally:
-        os.close(folder)
-    return len(fresh)
+        entries += fresh.values()
+        entries.sort(key=lambda entry: (entry.cell, entry.limits or ()))
+        write_files({Path(path): storage.baseline_text(entries)})
+    return sum(len(cell.findings) for cell, _ in tested)
+
+
+def namesake_error(name: str) -> UsageError:
+    return UsageError(
+        f"Two kernels share the name {name!r}, so in a baseline one would hide the other's "
+        "faults. Give each a `name` of its own."
+    )
+
+
+def _refuse_namesakes(tested: Sequence[tuple[Cell, Known]]) -> None:
+    """Under xdist, no worker can see the others' names."""
+    kernels: dict[object, object] = {}
+    for cell, entry in tested:
+        kernel = (cell.target, entry.swept)
+        if kernels.setdefault((entry.cell, entry.limits, entry.inputs), kernel) != kernel:
+            raise namesake_error(cell.implementation)
+
+
+def _replaces(cell: Cell, fresh: Known, old: Known) -> bool:
+    """Whether the run tested all that the old entry speaks of."""
+    if old.cell != fresh.cell or fresh.limits is None:
+        return False
+    if old.limits is None:  # format 1 did not say, but its reproducers tell
+        return not cell.baseline_untested and not cell.settings.inputs
+    if any(limit.startswith("--inputs") for limit in old.limits):
+        return fresh.limits == old.limits
+    return set(fresh.limits) <= set(old.limits)
+
+
+def _lock_file(path: File) -> Path:
+    """Not beside the baseline, where it would be left in the user's repository."""
+    digest = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:16]
+    return Path(tempfile.gettempdir(), f"softfuzz-{os.getuid()}-{digest}.lock")

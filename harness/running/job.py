@@ -1,7 +1,6 @@
 """A target with its settings, and the cells that it stands for."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core.records import Cell, Known
@@ -10,7 +9,7 @@ from ..implementations.kernel import Spec, Target
 from ..implementations.loading import target_of
 
 # Settings that make a target a different kernel, or judge it differently.
-VARIANTS = ("grade", "axis", "causal", "device", "cflags")
+VARIANTS = ("grade", "axis", "causal", "device", "cflags", "params", "inside", "reference", "call")
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,13 @@ class Task:
     name: str
     spec: Spec
 
-    def known(self, baseline: Sequence[Known]) -> list[Known]:
-        key = (baseline_name(self.name, self.spec.settings), self.spec.op, self.spec.dtype)
-        return [entry for entry in baseline if (entry.target, entry.op, entry.dtype) == key]
+    @property
+    def blank_entry(self) -> Known:
+        """Its place in a baseline."""
+        spec, settings = self.spec, self.spec.settings
+        file = [f"--inputs {os.path.basename(settings.inputs)}"] if settings.inputs else []
+        name = baseline_name(self.name, settings)
+        return Known(name, spec.op, spec.dtype, (*settings.limits, *file))
 
     def untested(self, reason: str) -> Cell:
         spec = self.spec

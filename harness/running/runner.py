@@ -5,14 +5,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
+
 from ..core.errors import UnsupportedError, UsageError
 from ..core.records import Cell, Known, Run
 from ..implementations.isolation import Kernels
-from ..implementations.kernel import Spec
+from ..implementations.kernel import Spec, Target
 from ..implementations.loading import declares_dtypes
 from ..implementations.process import Child
 from ..inputs.files import read_logits
 from ..ops import OPS
+from .baseline import Updating, namesake_error
 from .environment import hardware, versions
 from .group import run_group
 from .job import Job, Task
@@ -21,6 +24,7 @@ Progress = Callable[[float], None]  # takes the share of the work that is done
 TYPICAL_BATCHES = 330  # in one round; only the progress bar depends on it
 
 
+@np.errstate(all="ignore")  # whatever the caller has set
 def run_jobs(
     jobs: Sequence[Job],
     kernels: Kernels,
@@ -33,6 +37,8 @@ def run_jobs(
     for path in {job.settings.inputs for job in jobs if job.settings.inputs}:
         read_logits(path)
     plan = [entry for job in jobs for entry in _plan(job, kernels, default_dtypes)]
+    if baseline or isinstance(baseline, Updating):
+        _refuse_namesakes([entry for entry in plan if isinstance(entry, Task)])
     groups: dict[object, list[Task]] = {}
     for task in (entry for entry in plan if isinstance(entry, Task)):
         traits = replace(kernels.open(task.spec).traits, source="")
@@ -49,10 +55,10 @@ def run_jobs(
     if lanes > 1:
         results = _in_parallel(work, baseline, seconds, lanes, progress)
     else:
-        results = [
-            run_group(tasks, kernels, baseline, seconds[done], _ticker(progress, done, len(work)))
-            for done, tasks in enumerate(work)
-        ]
+        results, spoilt = [], list[Target]()
+        for done, tasks in enumerate(work):
+            tick = _ticker(progress, done, len(work))
+            results.append(run_group(tasks, kernels, baseline, seconds[done], spoilt, tick))
     cells = {
         id(task): cell
         for pair in zip(work, results, strict=True)
@@ -60,6 +66,13 @@ def run_jobs(
     }
     ordered = tuple(entry if isinstance(entry, Cell) else cells[id(entry)] for entry in plan)
     return Run(versions(), hardware(), ordered)
+
+
+def _refuse_namesakes(tasks: Sequence[Task]) -> None:
+    targets: dict[object, Target] = {}
+    for task in tasks:
+        if targets.setdefault(task.blank_entry.cell, task.spec.target) != task.spec.target:
+            raise namesake_error(task.name)
 
 
 def _plan(job: Job, kernels: Kernels, default_dtypes: Sequence[str]) -> list[Task | Cell]:
@@ -96,7 +109,7 @@ def _ticker(progress: Progress, done: int, total: int) -> Callable[[], None]:
 
 
 def _run_isolated(tasks: Sequence[Task], baseline: Sequence[Known], seconds: float) -> list[Cell]:
-    return run_group(tasks, _WORKER_KERNELS, baseline, seconds)
+    return run_group(tasks, _WORKER_KERNELS, baseline, seconds, spoilt=[])
 
 
 _WORKER_KERNELS = Kernels(isolate=True)  # in a worker; its children end when the worker does

@@ -1,4 +1,7 @@
-"""From a finished search to a cell's record."""
+"""From a finished search to a cell's record.
+
+A cell fails if its search met a new failure that mpmath confirms. Triage only explains that.
+"""
 
 import contextlib
 import time
@@ -8,74 +11,94 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.dtypes import FORMATS, is_float
+from ..core.dtypes import FORMATS, Array, is_float
 from ..core.errors import UnsupportedError
 from ..core.layouts import CONTIGUOUS
-from ..core.records import KINDS, Cell, Finding, Group, Known, Overflow, Status, fault_text
+from ..core.records import KINDS, Cell, Finding, Group, Overflow, Status, fault_text
 from ..implementations.isolation import Kernels
-from ..search.hunt import Hunt
-from ..search.onsets import conventions, length_onset, value_onset
-from ..search.trial import VALUE_KINDS, Trial
-from ..triage.describe import finding, restored
-from ..triage.faults import Triage
+from ..ops.case import Case
+from ..search.given import Coverage
+from ..search.hunt import Hunt, failed_calls
+from ..search.onsets import conventions, find_onsets
+from ..triage.describe import finding
+from ..triage.explain import as_it_was, explain
+from ..triage.found import Found
+from .gate import Gate, Onsets
 from .job import Task
+from .recall import Recalled, recall, reproducers
+from .sketch import Change
 
 
 def conclude(
     task: Task,
     hunt: Hunt,
-    stale: Trial | None,
-    known: Sequence[Known],
+    gate: Gate,
     skipped: Counter[str],
+    file: Coverage | None,
     kernels: Kernels,
 ) -> Cell:
     start = time.perf_counter()
-    left_out = {
-        f"{count} rows that {why}": count for why, count in (skipped + hunt.skipped).items()
-    }
+    left_out = skipped + hunt.skipped
+    rows = tuple(f"{count} rows that {why}" for why, count in left_out.items())
+    read = file.notes if file else ()
+    unread = [f"untested: {'; '.join(rows)}"] if rows else []
     cell = replace(
-        task.untested(""), untested=tuple(left_out), untested_rows=sum(left_out.values())
+        task.untested(""),
+        untested=rows,
+        untested_rows=left_out.total(),
+        notes=(*read, *unread),
     )
     if reason := _untestable(task, hunt, kernels):
         return replace(cell, reason=reason)
 
     statistics, groups = hunt.tally.summarise()
-    overflow = _overflow(hunt, groups)
-    seen = () if hunt.halted else conventions(hunt.bench)
-    limits = _unreached(hunt, max((group.n for group in groups), default=0))
-    findings = _findings(task, hunt, stale, known)
-    present = {(each.kind, each.cause) for each in findings}
-    return replace(
+    may_probe = not hunt.halted and not hunt.failed_calls["timeout"]  # each might hang again
+    onsets = _onsets(hunt, groups) if may_probe else {}
+    seen = conventions(hunt.bench) if may_probe else ()
+    recalled = recall(hunt, gate)
+    findings = _findings(task, hunt, gate, recalled, gate.changes(onsets))
+    outside = [fault_text(each, each.input) for each in recalled.untested]
+    cell = replace(
         cell,
-        verdict="pass" if all(each.status == "known" for each in findings) else "fail",
-        findings=findings,
-        fixed=tuple(
-            fault_text(entry, entry.input)
-            for entry in known
-            if (entry.kind, entry.cause) not in present and not hunt.halted
-        ),
+        findings=tuple(findings),
+        fixed=tuple(fault_text(each, each.input) for each in recalled.fixed),
         statistics=statistics,
         groups=groups,
         by_size=hunt.tally.sizes(),
-        overflow=overflow,
+        overflow=_overflow(hunt, onsets),
         conventions=seen,
-        untested=(*cell.untested, *limits),
+        untested=(*rows, *_unreached(hunt, max((group.n for group in groups), default=0))),
+        notes=(
+            *cell.notes,
+            *(f"not tested, though in the baseline: {fault}" for fault in outside),
+            *gate.notes,
+        ),
         seconds=hunt.seconds + time.perf_counter() - start,
     )
+    failed = any(each.status != "known" for each in findings)
+    reason = hunt.bench.caller.stopped or hunt.obstacle
+    if file and not reason:
+        reason = file.untestable(cell.untested_rows)
+    if reason and not failed:
+        return replace(cell, reason=reason)
+    if gate.updating:
+        entry = replace(gate.entry(onsets), reproducers=reproducers(findings))
+        cell = replace(cell, recorded=entry, baseline_untested=bool(outside))
+    return replace(cell, verdict="fail" if failed else "pass")
 
 
 def _untestable(task: Task, hunt: Hunt, kernels: Kernels) -> str | None:
     """A kernel that always raises is faulty, unless it is this dtype that it lacks."""
-    if hunt.tally.groups or hunt.failures.keys() - {"exception"}:
+    if hunt.tally.groups or hunt.failed_calls.keys() - {"exception"}:
         return None
-    if not hunt.failures:
-        return "no row could be tested"
-    suspect = next(iter(hunt.suspects.values()))
-    message = suspect.outcome.message
+    if not hunt.failed_calls:
+        return hunt.bench.caller.stopped or hunt.obstacle or "no row could be tested"
+    failure = next(iter((hunt.new | hunt.known).values()))
+    message = failure.outcome.message
     if message.startswith("NotImplementedError"):
         return message
-    space = hunt.bench.space
-    plain = space.op.arguments(*space.plain(np.zeros(suspect.case.x.shape)).parts)
+    bench = hunt.bench
+    plain = bench.arguments(bench.space.plain(np.zeros((failure.case.rows, failure.case.n))))
     for name in FORMATS.keys() - {task.spec.dtype}:
         arguments = [FORMATS[name].round(array) if is_float(array) else array for array in plain]
         with contextlib.suppress(UnsupportedError):
@@ -86,37 +109,74 @@ def _untestable(task: Task, hunt: Hunt, kernels: Kernels) -> str | None:
 
 
 def _findings(
-    task: Task, hunt: Hunt, stale: Trial | None, known: Sequence[Known]
-) -> tuple[Finding, ...]:
-    bench, settings, triage = hunt.bench, task.spec.settings, Triage(hunt.bench)
-    bench.lost_seconds = 0  # shrinking has its own allowance of crashes and hangs
-    triage.recall((restored(bench.space.op, each.arguments, each.before), each) for each in known)
-    if stale:
-        triage.examine(stale, next(kind for kind in VALUE_KINDS if kind in stale.faults), "state")
-    triage.sort(hunt.suspects.values())
-    identities = {(entry.kind, entry.cause) for entry in known}
+    task: Task, hunt: Hunt, gate: Gate, recalled: Recalled, changes: Sequence[Change]
+) -> list[Finding]:
+    bench, settings = hunt.bench, task.spec.settings
     findings = []
-    for found in sorted(triage.found, key=lambda found: KINDS.index(found.kind)):
-        status: Status = "known" if (found.kind, found.cause) in identities else "new"
-        described = finding(bench, found, settings.axis, settings.device)
-        findings.append(replace(described, status="grown" if found.grown else status))
-    return tuple(findings)
+
+    def add(faults: Sequence[Found], status: Status, change: str = "") -> None:
+        for found in faults:
+            described = finding(bench, found, settings.axis, settings.device)
+            findings.append(replace(described, status=status, change=change))
+            for call in failed_calls(bench.space, found.trial):
+                gate.review(call)  # so that an update covers each reproducer too
+
+    add(recalled.known, "known")
+    add(recalled.grown, "grown")
+    # A change to what is known already can be shrunk only where the two can be told apart.
+    distinct = [change.failure for change in changes if _distinct(gate, change)]
+    new = explain(bench, [*hunt.new.values(), *distinct], gate.may_be_known)
+    add([found for found in new if not _repeats(found, recalled.grown)], "new")
+    for change in () if new or recalled.grown else changes:
+        if found := as_it_was(bench, change.failure):
+            add([found], "new", change.text)
+            break
+    if not recalled.known and not recalled.grown:  # known failures may outlast their reproducers
+        remaining = explain(bench, list(hunt.known.values()), _ignore_nothing)
+        causes = {each.cause for entry in gate.entries for each in entry.reproducers}
+        add([found for found in remaining if not findings or found.cause in causes], "known")
+    return sorted(findings, key=lambda each: KINDS.index(each.kind))
 
 
-def _overflow(hunt: Hunt, groups: Sequence[Group]) -> Overflow:
-    bench, tally = hunt.bench, hunt.tally
-    counts = Overflow(None, None, None, tally.nan, tally.inf, tally.lost)
-    if bench.space.op.signature.arguments != ("x",) or hunt.halted:
-        return counts
-    if not any(kind != "mutated-input" for kind, _, _ in hunt.suspects):
-        return counts  # the sweep has tried the whole ladder, and zeros at every length
+def _distinct(gate: Gate, change: Change) -> bool:
+    failure, case = change.failure, change.failure.case
+    if failure.row is not None:
+        case = gate.space.op.take(case, "rows", np.array([failure.row]))
+    return not gate.may_be_known(failure.kind, case, np.array([failure.used])).any()
+
+
+def _repeats(found: Found, grown: Sequence[Found]) -> bool:
+    return any((found.kind, found.cause) == (other.kind, other.cause) for other in grown)
+
+
+def _ignore_nothing(kind: str, case: Case, used: Array) -> Array:
+    return np.zeros(len(used), bool)
+
+
+def _onsets(hunt: Hunt, groups: Sequence[Group]) -> Onsets:
+    bench = hunt.bench
+    if bench.space.op.signature.arguments != ("x",):
+        return {}
+    if not hunt.failed_calls.keys() - {"mutated-input"}:
+        return {}  # the sweep has tried the whole ladder, and zeros at every length
     passed = {g.n for g in groups if g.regime == "zeros" and g.statistics.budget_used <= 1}
-    underflow = value_onset(bench, lambda c: [-c, -c])
-    return replace(
-        counts,
-        overflow_onset=value_onset(bench, lambda c: [c, 0]),
-        underflow_onset=underflow and -underflow,
-        length_onset=length_onset(bench, passed),
+    return {
+        name: (size, failure)
+        for name, (size, trial) in find_onsets(bench, passed).items()
+        for call in failed_calls(bench.space, trial)[:1]
+        for failure, _ in call.regimes()
+    }
+
+
+def _overflow(hunt: Hunt, onsets: Onsets) -> Overflow:
+    sizes, tally = {name: size for name, (size, _) in onsets.items()}, hunt.tally
+    return Overflow(
+        sizes.get("overflow"),
+        -sizes["underflow"] if "underflow" in sizes else None,
+        int(sizes["length"]) if "length" in sizes else None,
+        tally.nan,
+        tally.inf,
+        tally.lost,
     )
 
 

@@ -1,6 +1,7 @@
 """Hypothesis explores beyond the sweep: short rows value by value, and recipes of long ones."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import hypothesis
@@ -41,6 +42,14 @@ def _examples(
     Hypothesis's own generator mixes in constants from whatever modules are loaded and caches
     them in the working folder, so one seed would not give one result.
     """
+    # Hypothesis keeps its state by thread, and the caller may be inside a `@given` of its own.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_draw, strategy, count, rng).result()
+
+
+def _draw(
+    strategy: hypothesis.strategies.SearchStrategy[T], count: int, rng: np.random.Generator
+) -> list[T]:
     drawn: list[T] = []
 
     @hypothesis.settings(database=None, deadline=None, verbosity=hypothesis.Verbosity.quiet)
@@ -49,6 +58,7 @@ def _examples(
         drawn.append(example)
 
     run = collect.hypothesis.fuzz_one_input  # type: ignore[attr-defined]
-    while len(drawn) < count:
-        run(rng.bytes(BYTES_PER_EXAMPLE))
+    with np.errstate(all="ignore"):
+        while len(drawn) < count:
+            run(rng.bytes(BYTES_PER_EXAMPLE))
     return drawn

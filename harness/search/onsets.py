@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.dtypes import bits
 from .sweep import LADDER, swept_shapes
-from .trial import Bench
+from .trial import Bench, Trial
 
 
 def first_failing(fails: Callable[[int], bool], steps: Iterable[int]) -> int | None:
@@ -23,36 +23,55 @@ def first_failing(fails: Callable[[int], bool], steps: Iterable[int]) -> int | N
     return None
 
 
-def value_onset(bench: Bench, row: Callable[[float], list[float]]) -> float | None:
+def find_onsets(bench: Bench, passed: Container[int]) -> dict[str, tuple[float, Trial]]:
+    """Each onset's size, and the failure there. Zeros are known to pass at the lengths `passed`."""
+    onsets = {
+        "underflow": _value_onset(bench, lambda c: [-c, -c]),
+        "overflow": _value_onset(bench, lambda c: [c, 0]),
+        "length": _length_onset(bench, passed),
+    }
+    return {name: onset for name, onset in onsets.items() if onset}
+
+
+def _value_onset(bench: Bench, row: Callable[[float], list[float]]) -> tuple[float, Trial] | None:
     """The least c > 0 at which a row loses a finite answer. Positive floats sort as their bits."""
     space, format = bench.space, bench.space.format
-
-    def value(pattern: int) -> float:
-        return float(np.array(pattern, f"u{format.dtype.itemsize}").view(format.dtype))
+    onset = None
 
     def fails(pattern: int) -> bool:
-        return "nonfinite" in bench.attempt(space.plain(row(value(pattern)))).faults
+        nonlocal onset
+        value = float(np.array(pattern, f"u{format.dtype.itemsize}").view(format.dtype))
+        trial = bench.attempt(space.plain(row(value)))
+        if failed := "nonfinite" in trial.faults:
+            onset = value, trial
+        return failed
 
     if not space.n.allows(2) or fails(0):
         return None
-    onset = first_failing(fails, np.unique(bits(space.logits(np.array(LADDER)))).tolist())
-    return None if onset is None else value(onset)
+    first_failing(fails, np.unique(bits(space.logits(np.array(LADDER)))).tolist())
+    return onset
 
 
-def length_onset(bench: Bench, passed: Container[int]) -> int | None:
-    """The least length at which a row of zeros fails; at those in `passed`, it is known not to."""
-    space = bench.space
+def _length_onset(bench: Bench, passed: Container[int]) -> tuple[float, Trial] | None:
+    """The least length at which a row of zeros fails."""
+    space, onset = bench.space, None
 
     def fails(n: int) -> bool:
+        nonlocal onset
         if n in passed:
             return False
         rows = space.rows.nearest(2)  # one row would be contiguous along either axis
-        return bool(
-            bench.attempt(space.plain(np.zeros((rows, n)))).faults.keys() - {"mutated-input"}
-        )
+        trial = bench.attempt(space.plain(np.zeros((rows, n))))
+        if failed := bool(trial.faults.keys() - {"mutated-input"}):
+            onset = n, trial
+        return failed
 
     lengths = sorted({n for _, n in swept_shapes(space)})
-    return next(filter(fails, lengths), None) if space.n.only else first_failing(fails, lengths)
+    if space.n.only:
+        next(filter(fails, lengths), None)
+    else:
+        first_failing(fails, lengths)
+    return onset
 
 
 def conventions(bench: Bench) -> tuple[str, ...]:

@@ -13,6 +13,8 @@ from ..ops.case import Case
 from ..ops.op import Op
 
 ROWWISE_BATCH = 129  # each row is then a call of its own, and a taller batch shows nothing new
+# Elements in a probe. Judging it takes a dozen float64 copies, which must fit in some 200 MB.
+LARGEST_PROBE = 2**21
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,12 @@ class Space:
 
     @classmethod
     def of(cls, op: Op, format: Format, settings: Settings, traits: Traits) -> "Space":
+        tallest = ROWWISE_BATCH if settings.rowwise else Extent.most
         return cls(
             op,
             format,
             Extent(
-                ROWWISE_BATCH if settings.rowwise else Extent.most,
-                (traits.rows,) if traits.rows else (),
+                min(tallest, settings.max_rows or tallest), (traits.rows,) if traits.rows else ()
             ),
             Extent(settings.max_n or LONGEST_ROW, (traits.n,) if traits.n else settings.n),
             settings.max_abs,
@@ -110,5 +112,5 @@ class Space:
         x = self.logits(np.array(rows, np.float64, ndmin=2))
         case = self.op.plain(self.format, x)
         if case.rows == 1 and self.op.hidden(case).any():  # causal: only a late query sees them all
-            case = self.op.resize(case, "rows", case.n | 1)
+            case = self.op.resize(case, "rows", min(case.n, LARGEST_PROBE // case.n) | 1)
         return self.fit(case)

@@ -1,11 +1,13 @@
 """One call of a kernel, and what was wrong with it."""
 
-import time
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..core.dtypes import Array, Format, bits, wide
+from ..core.errors import UnsupportedError, UsageError
 from ..core.layouts import CONTIGUOUS
 from ..implementations.kernel import Kernel, Outcome
 from ..judging.expectation import Measure
@@ -16,8 +18,10 @@ from .space import Space
 
 VALUE_KINDS = ("nonfinite", "inaccurate", "special-value")
 FATAL_KINDS = ("crash", "timeout")
-# Each crash or hang costs a restart, so a cell stops calling once they have taken this long.
-PATIENCE_SECONDS = 15.0
+SPOILT = (
+    "after one call raised, so did every call in this process. Check it from the command line, "
+    "where it can have a fresh one"
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Trial:
     outcome: Outcome
     measure: Measure | None = None
     faults: dict[str, Fault] = field(default_factory=dict)
+    known: bool = False  # it is also grossly wrong in a way that a baseline knows
 
     @property
     def wrong(self) -> float:
@@ -49,10 +54,25 @@ class Trial:
     @property
     def sound(self) -> bool:
         """Whether it returned the right values."""
-        return self.measure is not None and not self.wrong
+        return self.measure is not None and not self.wrong and not self.known
 
 
-def failures(measure: Measure, format: Format) -> dict[str, Array]:
+def gross(format: Format) -> float:
+    """The share of budget at which an error is over about 10%: a mistake, and not a rounding."""
+    return 0.01 / format.unit
+
+
+def check_float_mode(format: Format) -> None:
+    """The oracle works in float64, and needs its subnormal values to judge that dtype."""
+    if format.name == "float64" and sys.float_info.min / 2 == 0:
+        raise UsageError(
+            "This process flushes subnormal values to zero, so float64 cannot be judged in it. "
+            "torch.set_flush_denormal(True) does that, as does loading a -ffast-math library. "
+            "Turn it off, or use `softfuzz check`, which gives the kernel a process of its own."
+        )
+
+
+def wrong_values(measure: Measure, format: Format) -> dict[str, Array]:
     """For each kind of wrong value, its share of budget where it occurs, and 0 elsewhere."""
     failed = measure.used > 1
     special = measure.special | ~(np.abs(measure.true) <= format.largest)
@@ -80,27 +100,77 @@ def layouts_of(case: Case, arguments: Arrays) -> tuple[str, ...]:
     )
 
 
-class Bench:
-    """Runs cases on one kernel."""
+@dataclass
+class Caller:
+    """One cell's kernel, and what is known of its state. Several benches may share it."""
 
-    def __init__(self, kernel: Kernel, space: Space, grade: str) -> None:
-        self.kernel, self.space = kernel, space
-        self.judge = Judge(space.op, space.format, grade)
-        self.previous: Case | None = None
-        self.lost_seconds = 0.0
-        self.floor = 1.0  # triage raises this, to look past the inaccuracy that it has explained
-
-    @property
-    def exhausted(self) -> bool:
-        return self.lost_seconds > PATIENCE_SECONDS
+    kernel: Kernel
+    previous: Case | None = None
+    canary: Case | None = None  # the first case that it answered
+    restarts: int = 0
+    died: bool = False  # it has crashed or hung
+    stopped: str = ""  # why it can be called no more
 
     def call(self, case: Case, arguments: Arrays) -> Outcome:
-        start = time.perf_counter()
-        outcome = self.kernel(arguments, layouts_of(case, arguments))
-        if outcome.failure in FATAL_KINDS:
-            self.lost_seconds += time.perf_counter() - start
+        if self.stopped:
+            return Outcome(message=self.stopped)
         self.previous = case
+        try:
+            outcome = self.kernel(arguments, layouts_of(case, arguments))
+        except UnsupportedError as error:
+            self.stopped = str(error)
+            return Outcome(message=self.stopped)
+        self.died |= outcome.failure in FATAL_KINDS
         return outcome
+
+    def restart(self) -> None:
+        self.restarts += 1
+        if not self.kernel.restart():
+            self.stopped = SPOILT
+
+
+class Bench:
+    """Runs cases on one kernel. `watch` is told of each probe, and of the case before it."""
+
+    def __init__(
+        self,
+        caller: Caller,
+        space: Space,
+        grade: str,
+        watch: Callable[[Trial, Case | None], None] | None = None,
+    ) -> None:
+        check_float_mode(space.format)
+        self.caller, self.space, self.watch = caller, space, watch
+        self.judge = Judge(space.op, space.format, grade)
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.caller.kernel
+
+    def arguments(self, case: Case) -> Arrays:
+        return self.space.op.arguments(*case.parts)
+
+    def call(self, case: Case, arguments: Arrays) -> Outcome:
+        outcome = self._run(case, arguments)
+        if outcome.values:
+            self.caller.canary = self.caller.canary or case
+        elif outcome.failure == "exception" and self.caller.canary:
+            self._recover(self.caller.canary)
+        return outcome
+
+    def _run(self, case: Case, arguments: Arrays) -> Outcome:
+        outcome = self.caller.call(case, arguments)
+        check_float_mode(self.space.format)
+        return outcome
+
+    def _recover(self, canary: Case) -> None:
+        """After an illegal access on a GPU, every call raises until the process is replaced."""
+        previous = self.caller.previous
+        outcome = self._run(canary, self.arguments(canary))
+        if outcome.failure == "exception":
+            self.caller.restart()
+        elif self.watch:
+            self.watch(self.judged(canary, outcome), previous)
 
     def refusal(self, case: Case, outcome: Outcome) -> str | None:
         """What the kernel declined, if its exception is no fault."""
@@ -112,8 +182,6 @@ class Bench:
             "+inf": (wide(case.x) == np.inf).any(),
             "fully masked rows": (peaks == -np.inf).any(),
             "strided arrays": set(case.layouts) - {CONTIGUOUS},
-            "too little memory for them": case.rows > 1024
-            and "MemoryError" in outcome.message[:30],
         }
         return next((reason for reason, present in reasons.items() if present), None)
 
@@ -125,24 +193,48 @@ class Bench:
 
     def attempt(self, case: Case, depth: Depth = "screen", fresh: bool = True) -> Trial:
         """If `fresh`, a call at another shape comes first, which resets most stale buffers."""
-        if self.exhausted:
-            return Trial(case, Outcome())
-        op, first = self.space.op, case.before or case
-        if fresh and self.previous and self.previous.x.shape == first.x.shape:
-            other = self.space.plain(np.zeros((1, 2) if first.rows > 1 else (2, 3)))
-            self.call(other, op.arguments(*other.parts))
+        first, last = case.before or case, self.caller.previous
+        if fresh and last and (last.rows, last.n) == (first.rows, first.n):
+            self._prepare(self._other_shape(first))
         if case.before:
-            self.call(case.before, op.arguments(*case.before.parts))
-        return self.judged(case, self.call(case, op.arguments(*case.parts)), depth)
+            self._prepare(case.before)
+        return self._probe(case, depth)
+
+    def _other_shape(self, case: Case) -> Case:
+        """A small case; for a kernel that can crash or hang, one that it is known to survive."""
+        safe = self.caller.canary
+        if self.caller.died and safe and (safe.rows, safe.n) != (case.rows, case.n):
+            return self.space.fit(safe)
+        return self.space.plain(np.zeros((1, 2) if case.rows > 1 else (2, 3)))
+
+    def _prepare(self, case: Case) -> None:
+        """A call made for its effect on the next one. It counts all the same."""
+        if self.watch:
+            self._probe(case, "screen")
+        else:
+            self.call(case, self.arguments(case))
+
+    def _probe(self, case: Case, depth: Depth) -> Trial:
+        previous = self.caller.previous
+        trial = self.judged(case, self.call(case, self.arguments(case)), depth)
+        if self.watch:
+            self.watch(trial, previous)
+        return trial
 
     def judged(self, case: Case, outcome: Outcome, depth: Depth = "screen") -> Trial:
-        faults = dict.fromkeys(self.other_faults(case, outcome), Fault())
+        kinds = self.other_faults(case, outcome)
+        faults = {kind: Fault() for kind in kinds if self.heeded(kind, case, np.array([np.inf]))}
         if not outcome.values:
             return Trial(case, outcome, None, faults)
-        measure = self.judge.measure(self.space.op.arguments(*case.parts), outcome.values, depth)
+        measure = self.judge.measure(self.arguments(case), outcome.values, depth)
         if measure.used.max() > 1:
-            for kind, used in failures(measure, self.space.format).items():
+            for kind, table in wrong_values(measure, self.space.format).items():
+                used = np.where(self.heeded(kind, case, table.max(axis=1))[:, None], table, 0)
                 row, column = divmod(int(used.argmax()), used.shape[1])
-                if kind != "inaccurate" or used[row, column] > self.floor:
+                if used[row, column]:
                     faults[kind] = Fault(float(used[row, column]), row, column)
         return Trial(case, outcome, measure, faults)
+
+    def heeded(self, kind: str, case: Case, used: Array) -> Array:
+        """Which of a call's failures count, given each one's share of budget."""
+        return np.ones(len(used), bool)

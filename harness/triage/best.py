@@ -6,8 +6,9 @@ import numpy as np
 
 from ..core.dtypes import Array, wide
 from ..ops.case import Case
-from ..search.trial import Bench, Trial, visible
+from ..search.trial import Trial, visible
 from .simplicity import complexity
+from .workbench import Workbench
 
 # Effort is counted, not timed, so that a slow machine gives the same result.
 MOST_CALLS = 1200
@@ -15,7 +16,9 @@ MOST_ELEMENTS = 2**23
 
 
 class Best:
-    def __init__(self, bench: Bench, trial: Trial, kind: str, fit: Callable[[Case], Case]) -> None:
+    def __init__(
+        self, bench: Workbench, trial: Trial, kind: str, fit: Callable[[Case], Case]
+    ) -> None:
         self.bench, self.space, self.op = bench, bench.space, bench.space.op
         self.trial, self.kind, self.fit = trial, kind, fit
         self.goal = 1.0  # the share of budget that a candidate must exceed

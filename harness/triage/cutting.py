@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.dtypes import Array
 from ..ops.case import Case
-from ..search.hunt import SHORT
+from ..search.failures import SHORT
 from ..search.onsets import first_failing
 from .best import Best
 from .rounding import flatten

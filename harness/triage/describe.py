@@ -69,6 +69,7 @@ def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Findin
         before=stored(op, trial.case.before),
         worst=stored(op, unshrunk if small else None),
         worst_budget_used=max(fault.used, found.unshrunk.faults[found.kind].used),
+        repeatable=found.repeatable,
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..core.dtypes import FORMATS, wide
 from ..core.layouts import CONTIGUOUS
 from ..ops.case import Case
-from ..search.hunt import SHORT
+from ..search.failures import SHORT
 from ..search.trial import VALUE_KINDS, Trial
 from . import cures
 from .cures import DEEP_GAP

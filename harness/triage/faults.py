@@ -1,6 +1,6 @@
-"""Sort a cell's suspects into distinct faults.
+"""Sort a cell's failures into distinct faults.
 
-Each fault found puts up a fence. Only a suspect that still fails behind every fence can be another.
+Each fault found puts up a fence. Only a failure that still fails behind every fence can be another.
 """
 
 import copy
@@ -11,87 +11,79 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.dtypes import bits
-from ..core.records import Known
 from ..ops.case import Case
-from ..search.hunt import PLAIN, SHORT, Suspect
-from ..search.trial import FATAL_KINDS, VALUE_KINDS, Bench, Trial
+from ..search.failures import PLAIN, PROBE, SHORT, STATE, Failure
+from ..search.trial import FATAL_KINDS, VALUE_KINDS, Trial
 from . import cures
 from .diagnose import diagnose
 from .fences import Fences
 from .found import SIZE_CAUSES, Found
 from .probes import Probes
 from .shrink import length_at_onset, shrink
+from .workbench import Workbench
 
 MOST_SHRINKS = 12  # in one cell
 CHEAP = 2**13  # elements in a batch that is quick to run again
-GROWTH = 10  # a known fault whose error grows more than this is news
 
 
 class Triage:
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: Workbench) -> None:
         self.bench, self.fences = bench, Fences(bench)
         self.found: list[Found] = []
         self.shrinks = 0
 
-    def recall(self, entries: Iterable[tuple[Case, Known]]) -> None:
-        """Replay a baseline's inputs. One that still fails in the same way is still that fault."""
-        bench = self.bench
-        for case, known in entries:  # all before any fence, which could hide one
-            bench.lost_seconds = 0
-            fair = _same(bench.space.fit(case), case)
-            if fair and known.kind in (trial := bench.attempt(case, "confirm")).faults:
-                grown = trial.faults[known.kind].used > GROWTH * known.budget_used
-                onset = length_at_onset(bench, case) if known.cause in SIZE_CAUSES else None
-                self.found.append(
-                    Found(known.kind, known.cause, trial, trial, "baseline", onset, grown=grown)
-                )
-        for found in self.found:
-            self.fences.add(Probes(bench, found.trial, found.kind), found.cause, found.onset)
+    def sort(self, failures: Iterable[Failure]) -> None:
+        ranked = sorted(failures, key=lambda failure: failure.rank)
+        # Stale state was probed before the search could spoil it, and cannot be had again.
+        for failure in (each for each in ranked if each.origin == STATE):
+            trial = self.bench.judged(failure.case, failure.outcome)
+            if failure.kind in VALUE_KINDS and failure.kind in trial.faults and not self.found:
+                self.examine(trial, failure.kind, failure.origin)
+        self._sort([each for each in ranked if each.origin not in (PROBE, STATE)])
+        kinds = {found.kind for found in self.found}
+        if kinds & set(VALUE_KINDS):
+            kinds.update(VALUE_KINDS)
+        self._sort([each for each in ranked if each.origin == PROBE and each.kind not in kinds])
 
-    def sort(self, suspects: Iterable[Suspect]) -> None:
-        queue = sorted(suspects, key=lambda suspect: suspect.rank)
+    def _sort(self, queue: list[Failure]) -> None:
         # A fault on ordinary rows comes first, as it shows in many ways on the others.
-        for suspect in (each for each in queue if each.origin == "ordinary"):
-            small = suspect.case.n <= SHORT and suspect.case.x.size <= 2 * CHEAP
-            if suspect.kind in VALUE_KINDS and small:
-                self._pursue(suspect, cures.ordinary(self.bench.space, suspect.case))
+        for failure in (each for each in queue if each.origin == "ordinary"):
+            small = failure.case.n <= SHORT and failure.case.x.size <= 2 * CHEAP
+            if failure.kind in VALUE_KINDS and small:
+                self._pursue(failure, cures.ordinary(self.bench.space, failure.case))
         tried = set()
-        for suspect in queue:
-            batch = id(suspect.case), suspect.kind
-            if suspect.kind in self.fences.closed or self._settled_alone(suspect) or batch in tried:
+        for failure in queue:
+            batch = id(failure.case), failure.kind
+            if failure.kind in self.fences.closed or self._settled_alone(failure) or batch in tried:
                 continue
             tried.add(batch)
-            if not self._pursue(suspect, suspect.case) and suspect.previous and not self.found:
-                before = replace(suspect.previous, before=None)
-                self._pursue(suspect, replace(suspect.case, before=before))
-        # A wrong answer is a fault even if it cannot be had again.
-        for suspect in queue:
-            if not self.found:
-                self._admit_as_it_was(suspect)
+            if not self._pursue(failure, failure.case) and failure.previous and not self.found:
+                before = replace(failure.previous, before=None)
+                self._pursue(failure, replace(failure.case, before=before))
 
-    def _settled_alone(self, suspect: Suspect) -> bool:
+    def _settled_alone(self, failure: Failure) -> bool:
         """Try the failing row without its batch. True if the batch then has no more to tell."""
-        case = suspect.case
-        if suspect.row is None or case.rows == 1:
+        case = failure.case
+        if failure.row is None or case.rows == 1:
             return False
-        alone = self.bench.space.op.take(case, "rows", np.array([suspect.row]))
-        if self._pursue(suspect, alone):
+        alone = self.bench.space.op.take(case, "rows", np.array([failure.row]))
+        if self._pursue(failure, alone):
             return True
         # If a fence changed the row, that is likely why it passed.
-        fenced = not _same(self.fences.apply(alone, suspect.kind), alone)
+        fenced = not _same(self.fences.apply(alone, failure.kind), alone)
         return fenced and not case.layouts and case.x.size >= CHEAP
 
-    def _pursue(self, suspect: Suspect, case: Case) -> bool:
+    def _pursue(self, failure: Failure, case: Case) -> bool:
         """Shrink the case again and again, until the fences stop it. True if it failed at all."""
-        kind, failed = suspect.kind, False
+        kind, failed = failure.kind, False
         while kind not in self.fences.closed and self.shrinks < MOST_SHRINKS:
             fenced = self.fences.apply(case, kind)
-            if kind in FATAL_KINDS and _same(fenced, suspect.case):
-                trial = self.bench.judged(fenced, suspect.outcome)  # too slow to repeat
+            if kind in FATAL_KINDS and _same(fenced, failure.case):
+                trial = self.bench.judged(fenced, failure.outcome)  # too slow to repeat
             else:
                 trial = self.bench.attempt(fenced)
             failed |= kind in trial.faults
-            if kind not in trial.faults or not self.examine(trial, kind, suspect.origin):
+            if kind not in trial.faults or not self.examine(trial, kind, failure.origin):
                 break
         return failed
 
@@ -131,6 +123,8 @@ class Triage:
         else:
             probes = Probes(bench, found.trial, kind)
             cause = diagnose(probes)
+            if bench.exhausted:  # some of its questions got no answer
+                cause = None
             onset = found.onset if cause in SIZE_CAUSES else None
             found = replace(found, trial=confirmed, cause=cause, onset=onset)
         if not self._spoilt(kind) and not any(
@@ -146,12 +140,6 @@ class Triage:
         """Whether stale state, found earlier, now breaks even the simplest row."""
         stale = kind in VALUE_KINDS and any(found.cause == "stale-state" for found in self.found)
         return stale and not self.bench.attempt(self.bench.space.plain([0])).sound
-
-    def _admit_as_it_was(self, suspect: Suspect) -> None:
-        trial = self.bench.judged(suspect.case, suspect.outcome, "confirm")
-        if suspect.kind in trial.faults:
-            note = "It failed once and passed when repeated; look for a race or unset memory."
-            self.found.append(Found(suspect.kind, None, trial, trial, suspect.origin, note=note))
 
 
 def _same(first: Case, second: Case) -> bool:

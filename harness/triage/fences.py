@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from ..core.records import KINDS
 from ..ops.case import Case
-from ..search.hunt import PLAIN, SHORT
+from ..search.failures import PLAIN, SHORT
 from ..search.space import Extent
-from ..search.trial import FATAL_KINDS, VALUE_KINDS, Bench
+from ..search.trial import FATAL_KINDS, VALUE_KINDS
 from . import cures
 from .found import SIZE_CAUSES, STRUCTURAL
 from .probes import Probes
+from .workbench import Workbench
 
 _CURES: tuple[cures.Cure, ...] = (
     cures.contiguous,
@@ -26,7 +27,7 @@ _CURES: tuple[cures.Cure, ...] = (
 class Fences:
     """Some are cures; others narrow the bench's space or raise its floor."""
 
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: Workbench) -> None:
         self.bench = bench
         self.cures: list[tuple[str, cures.Cure]] = []
         self.closed: set[str] = set()  # kinds that are wholly explained

@@ -29,7 +29,7 @@ class Found:
     origin: str
     onset: int | None = None
     note: str = ""
-    grown: bool = False  # since the baseline was recorded
+    repeatable: bool = True
 
     def explains(self, kind: str, cause: str | None, everywhere: bool) -> bool:
         """Whether a later failure may well be this fault, which perhaps spoils every row."""

@@ -7,22 +7,19 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.dtypes import Array, Format, is_float
+from ..core.dtypes import Array, is_float
+from ..implementations.kernel import Outcome
 from ..ops.case import Case
-from ..search.trial import Bench, Trial, visible
+from ..search.trial import Trial, gross, visible
 from . import cures
+from .workbench import Workbench
 
 POWERS = tuple(2**power for power in range(1, 13))
 NEGLIGIBLE = -45.0  # a logit that adds nothing to the sum, yet is no mask
 
 
-def gross(format: Format) -> float:
-    """The share of budget at which an error is over about 10%: a mistake, and not a rounding."""
-    return 0.01 / format.unit
-
-
 class Probes:
-    def __init__(self, bench: Bench, trial: Trial, kind: str) -> None:
+    def __init__(self, bench: Workbench, trial: Trial, kind: str) -> None:
         self.bench, self.space, self.op = bench, bench.space, bench.space.op
         self.trial, self.case, self.kind = trial, trial.case, kind
         self.gross = gross(self.space.format)
@@ -47,7 +44,14 @@ class Probes:
 
     def passes_at(self, axis: str, length: int) -> bool:
         allowed = self.space.extent(axis).allows(length)
-        return allowed and self.run(self.op.resize(self.case, axis, length)).sound
+        return allowed and self.resized(axis, length).sound
+
+    def resized(self, axis: str, length: int) -> Trial:
+        """The case at another size. One too large to build gets no answer."""
+        shape = {"rows": self.case.rows, "n": self.case.n, axis: length}
+        if not self.bench.holds(shape["rows"], shape["n"]):
+            return Trial(self.case, Outcome())
+        return self.run(self.op.resize(self.case, axis, length))
 
     def sparse(self, n: int) -> Iterator[Array]:
         """Rows whose mass sits in two columns, so that they test positions and not a long sum."""
@@ -88,8 +92,7 @@ class Probes:
                 if self.breaks_sparse_rows(self.case.n, unlike=n):
                     return n
                 # Or the case fails again as soon as it outgrows a block.
-                longer = self.op.resize(self.case, "n", n + 1)
-                if n > self.case.n and self.run(longer).wrong > self.gross:
+                if n > self.case.n and self.resized("n", n + 1).wrong > self.gross:
                     return n
                 if not any(self._broken(self.case.n)):
                     break

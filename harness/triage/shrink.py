@@ -6,20 +6,20 @@ from dataclasses import replace
 
 from ..core.layouts import CONTIGUOUS
 from ..ops.case import Case
-from ..search.hunt import PLAIN
+from ..search.failures import PLAIN
 from ..search.onsets import first_failing
-from ..search.trial import Bench, Trial
+from ..search.trial import Trial, gross
 from .best import Best
 from .cutting import cut
-from .probes import gross
 from .rounding import simplify
+from .workbench import Workbench
 
 # A candidate must stay plainly wrong. The bar is low while cutting, so that a size fault ends at
 # its true start, and this many budgets while rounding; but at most half of what the case used.
 PLAIN_WHILE_ROUNDING = 100.0
 
 
-def shrink(bench: Bench, trial: Trial, kind: str, fit: Callable[[Case], Case]) -> Trial:
+def shrink(bench: Workbench, trial: Trial, kind: str, fit: Callable[[Case], Case]) -> Trial:
     """A candidate counts if, once fitted, it fails in the same way."""
     best = Best(bench, trial, kind, fit)
     cutting = best.goal = _goal(best.used, PLAIN)
@@ -48,7 +48,7 @@ def _drop_strides(best: Best) -> None:
         best.offer(replace(best.case, layouts=tuple(layouts)))
 
 
-def length_at_onset(bench: Bench, case: Case) -> int | None:
+def length_at_onset(bench: Workbench, case: Case) -> int | None:
     """The least length at which the case fails at all."""
     space = bench.space
     if case.n <= 2 or space.n.only:
@@ -58,7 +58,7 @@ def length_at_onset(bench: Bench, case: Case) -> int | None:
         if n == case.n:
             return True
         shorter = bench.attempt(space.fit(space.op.resize(case, "n", n)))
-        return bool(shorter.faults.keys() - {"mutated-input"})
+        return shorter.known or bool(shorter.faults.keys() - {"mutated-input"})
 
     if not fails(case.n - 1):
         return None if bench.exhausted else case.n

@@ -32,3 +32,33 @@ def test_a_missing_baseline_stops_the_run(pytester):
     result = pytester.runpytest_subprocess("--softfuzz-baseline=missing.json")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines(["*Record one with --softfuzz-update-baseline*"])
+
+
+LAMBDAS = """
+import os, numpy as np, softfuzz
+
+def naive(x):
+    return np.exp(x) / np.exp(x).sum(axis=1, keepdims=True)
+
+def test_two():
+    softfuzz.assert_stable(lambda x: naive(x), dtype="float32", max_n=2)
+    softfuzz.assert_stable(lambda x: naive({second}), dtype="float32", max_n=2)
+
+def test_crash():
+    if "PYTEST_XDIST_WORKER" in os.environ and os.path.exists("crash"):
+        os._exit(1)
+"""
+
+
+def test_two_lambdas_are_kept_apart_and_outlive_a_workers_crash(pytester):
+    pytester.makepyfile(LAMBDAS.format(second="x - x.max(axis=1, keepdims=True)"))
+    (pytester.path / "crash").touch()
+    baseline = "--softfuzz-baseline=known.json"
+    recording = pytester.runpytest_subprocess("-n", "1", baseline, "--softfuzz-update-baseline")
+    recording.assert_outcomes(passed=1, failed=1)
+    (pytester.path / "crash").unlink()
+    pytester.makepyfile(LAMBDAS.format(second="x"))
+    result = pytester.runpytest_subprocess(baseline)
+    result.stdout.fnmatch_lines(
+        ["KNOWN *::test_two*", "FAIL *::test_two*", "*1 failed, 1 passed, 1 known*"]
+    )

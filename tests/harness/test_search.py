@@ -1,14 +1,17 @@
+import itertools
 import math
-import time
 import warnings
 from dataclasses import replace
+from types import SimpleNamespace
 
+import hypothesis
 import numpy as np
 import pytest
 
 import kernels
 import softfuzz
 from softfuzz.core.signatures import SIGNATURES
+from softfuzz.oracle.plain import Plain
 
 SOFTMAX = kernels.Textbook().kernel("softmax")
 
@@ -119,18 +122,104 @@ def test_refusing_special_rows_and_strides_is_no_fault():
     assert "rows that the kernel refused, with NaN" in " ".join(repr(result).split())
 
 
-def test_a_slow_kernel_is_spared_the_batches_that_would_time_out():
-    heights = []
+def test_a_batch_too_slow_to_run_is_untested_until_its_limit_is_declared(cli, write):
+    write(
+        "k.py",
+        """
+        import time
+        import numpy as np
 
-    def slow(x):
-        heights.append(len(x))
-        time.sleep(len(x) * 1e-5)
+        def slow(x):
+            time.sleep(len(x) * 5e-5)
+            e = np.exp(x - x.max(axis=1, keepdims=True))
+            return e / e.sum(axis=1, keepdims=True)
+        """,
+    )
+    line = "check k.py:slow --dtype float32 --n 2 --timeout 1 --no-nan --no-masks"
+    result = cli(line)
+    assert result.returncode == 2
+    assert "Declare --max-rows" in " ".join(result.stdout.split())
+    assert cli(line, "--max-rows", "100").returncode == 0
+
+
+def test_running_out_of_memory_on_a_tall_batch_is_untested():
+    def hungry(x):
+        if len(x) > 5000:
+            raise MemoryError
         return SOFTMAX(x)
 
-    result = softfuzz.check(slow, dtype="float32", max_n=2, timeout=1)
+    (cell,) = softfuzz.check(hungry, dtype="float32", max_n=2).run.cells
+    assert cell.verdict == "untested"
+    assert "--max-rows" in cell.reason
+
+
+@pytest.mark.parametrize("most", [1, 7])
+def test_no_call_is_taller_than_max_rows(most):
+    seen = []
+    kernel = recorder(seen, kernels.DroppedTail().kernel("softmax"))
+    assert not softfuzz.check(kernel, dtype="float32", max_n=33, max_rows=most).passed
+    assert max(map(len, seen)) == most
+
+
+@pytest.mark.parametrize("call", [0, 1, 2, 3, -2, -1])
+def test_every_call_counts_from_the_first_probe_to_the_last(call):
+    options, seen = {"dtype": "float32", "max_n": 2, "max_rows": 2, "no_nan": True}, []
+    options |= {"no_masks": True, "framework": "numpy"}
+    assert softfuzz.check(recorder(seen), **options).passed
+    calls = itertools.count()
+    wrong = call % len(seen)
+    assert not softfuzz.check(lambda x: SOFTMAX(x) + (next(calls) == wrong), **options).passed
+
+
+def test_hypothesis_finds_rows_that_no_regime_has():
+    def picky(x):
+        return SOFTMAX(x) + np.isin(np.abs(x), (3, 5, 7, 9, 11, 13)).any(axis=1, keepdims=True)
+
+    (finding,) = softfuzz.check(picky, dtype="float64", max_n=8, max_rows=33).findings
+    assert finding.origin == "short-rows"
+
+
+def test_the_climb_follows_an_error_that_stays_within_budget_almost_everywhere():
+    def peaked(x):
+        # A slope of faint error leads up to one small spot, where it is gross.
+        y, spot = SOFTMAX(x), np.array([0.0, -1.0, -2.0, -3.0])
+        if x.shape[1] != 4:
+            return y
+        distance = np.abs(x.astype(float) - x[:, :1] - spot).max(axis=1, keepdims=True)
+        error = np.where(distance < 0.02, 1e-3, 6e-7 / (1 + distance))
+        return (y * (1 + np.nan_to_num(error))).astype(x.dtype)
+
+    (finding,) = softfuzz.check(peaked, dtype="float32", max_n=4, effort=2).findings
+    assert finding.origin == "climb"
+
+
+def test_an_error_of_the_fast_oracle_is_no_alarm_as_mpmath_does_not_confirm_it(monkeypatch):
+    miss = Plain.miss
+    monkeypatch.setattr(Plain, "miss", lambda self, got: miss(self, got) + 1e-3)
+    result = softfuzz.check("stable", dtype="float32", max_n=2, max_rows=2)
+    assert result.run.cells[0].statistics.budget_used > 1
     assert result.passed
-    assert max(heights) < 65537
-    assert "too long for --timeout" in repr(result)
+
+
+def test_a_check_inside_a_property_test_passes():
+    @hypothesis.settings(max_examples=1, suppress_health_check=[])
+    @hypothesis.given(hypothesis.strategies.just(2))
+    def test(n):
+        assert softfuzz.check("stable", dtype="float32", max_n=n, max_rows=2).passed
+
+    test()
+
+
+def test_a_process_that_flushes_subnormal_values_is_named():
+    torch = pytest.importorskip("torch")
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot flush them")
+    try:
+        with pytest.raises(softfuzz.UsageError, match="set_flush_denormal"):
+            softfuzz.check("stable", dtype="float64", max_n=4)
+        assert softfuzz.check("stable", dtype="float32", max_n=4).passed
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def test_a_missing_dtype_is_untested_and_never_a_pass():
@@ -145,14 +234,17 @@ def test_a_missing_dtype_is_untested_and_never_a_pass():
     assert not result.findings
 
 
-def test_effort_and_time_add_inputs():
+def test_effort_and_time_add_inputs(monkeypatch):
     def elements(**options):
-        result = softfuzz.check("stable", dtype="float32", max_n=4, **options)
+        result = softfuzz.check("stable", dtype="float32", max_n=4, max_rows=1024, **options)
         return result.report.summary.elements[0]
 
     once = elements()
     assert elements(effort=3) > 2 * once
-    assert elements(time="0.01s") >= once
+    # A clock that moves only when it is read gives more rounds, however slow the machine.
+    ticks = itertools.count()
+    monkeypatch.setattr("softfuzz.running.group.time", SimpleNamespace(monotonic=ticks.__next__))
+    assert elements(time=1000) > 2 * once
 
 
 def test_a_kernels_warnings_and_error_state_do_not_leak():
@@ -162,7 +254,7 @@ def test_a_kernels_warnings_and_error_state_do_not_leak():
         return SOFTMAX(x)
 
     with np.errstate(all="raise"), warnings.catch_warnings(action="error"):
-        assert softfuzz.check(careless, dtype="float16", max_n=4).passed
+        assert softfuzz.check(careless, dtype=["float16", "float64"], max_n=4).passed
     before = np.geterr()
     softfuzz.check(careless, dtype="float32", max_n=1)
     assert np.geterr() == before

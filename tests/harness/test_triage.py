@@ -84,6 +84,58 @@ def test_a_failure_that_cannot_be_repeated_is_still_a_fault():
     assert "passed when repeated" in finding.remedy
 
 
+@pytest.mark.parametrize("step", ["shrink", "diagnose"])
+def test_a_failure_is_reported_unshrunk_if_triage_breaks(step, monkeypatch):
+    def broken(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr(f"softfuzz.triage.faults.{step}", broken)
+    (finding,) = softfuzz.check("naive", dtype="float32", max_n=4).findings
+    assert finding.kind == "nonfinite"
+    assert "not shrunk" in finding.remedy
+
+
+def test_diagnosis_of_a_tall_batch_builds_no_huge_probe():
+    sizes = []
+
+    def tall(x):
+        sizes.append(x.size)
+        return SOFTMAX(x) * (np.arange(len(x)) < 65535)[:, None]
+
+    (finding,) = softfuzz.check(tall, dtype="float32", max_n=128).findings
+    assert len(finding.inputs[0]) == 65536
+    assert max(sizes) <= 2**21
+
+
+STICKY = """
+import numpy as np
+
+spoilt = []
+
+def softmax(x):
+    if spoilt or (x.dtype == np.float32 and x.shape[1] > 3):
+        spoilt.append(True)
+        raise RuntimeError("an illegal memory access")
+    e = np.exp(x - x.max(axis=1, keepdims=True))
+    return e / e.sum(axis=1, keepdims=True)
+"""
+
+
+def test_a_kernel_that_spoils_its_process_gets_a_fresh_one(cli, write):
+    write("k.py", STICKY)
+    assert cli("check k.py:softmax --max-n 4 --max-rows 1").returncode == 1
+    report = softfuzz.Report.read("softfuzz-report/run.json")
+    assert list(report.summary.verdict) == ["fail", "pass"]
+    assert list(report.findings.input) == ["x = [[0 × 4]]"]
+
+
+def test_a_kernel_that_spoils_this_process_leaves_its_other_cells_untested(write):
+    write("k.py", STICKY)
+    result = softfuzz.check("k.py:softmax", max_n=4)
+    assert list(result.report.summary.verdict) == ["fail", "untested"]
+    assert result.findings[0].inputs[0].shape[1] == 4
+
+
 def test_a_student_learns_which_output_is_wrong():
     kernel = kernels.UnscaledGradient().kernel("linear_classifier")
     (finding,) = softfuzz.check(kernel, op="linear_classifier", dtype="float64", max_n=4).findings

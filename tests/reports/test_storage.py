@@ -1,12 +1,19 @@
 import json
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import softfuzz
-from softfuzz.reports.storage import read_baseline
+from softfuzz.implementations.isolation import Kernels
+from softfuzz.reports.storage import read_baseline, read_run
+from softfuzz.running.replay import replay
 
 STORED = Path(__file__).with_name("format_1")
+# Each was written by version 0.1.0, from `naive` in float32 with `--n 2` and these options.
+FOLDERS = (STORED, STORED / "gradient", STORED / "attention")
+OPTIONS = ({}, {"op": "cross_entropy", "grad": True}, {"op": "attention", "causal": True})
 
 
 def finding_of(document):
@@ -16,7 +23,7 @@ def finding_of(document):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda run: run.update(format_version=2), "newer softfuzz"),
+        (lambda run: run.update(format_version=3), "newer softfuzz"),
         (lambda run: run.update(format="other"), "not a softfuzz run"),
         (lambda run: run["cells"][0].pop("verdict"), "'verdict' is missing"),
         (lambda run: run["cells"][0]["settings"].update(axis="__import__('os')"), "damaged"),
@@ -33,9 +40,67 @@ def test_a_damaged_or_newer_file_gets_a_message(damage, message):
         softfuzz.Report.read("run.json")
 
 
-def test_files_of_format_1_open_whole(cli):
-    softfuzz.Report.read(STORED / "run.json").write(".")
-    assert json.loads(Path("run.json").read_text()) == json.loads((STORED / "run.json").read_text())
-    assert cli("replay run.json").returncode == 1
-    assert [entry.cause for entry in read_baseline(STORED / "baseline.json")] == ["no-shift"]
-    assert softfuzz.check("naive", dtype="float32", n=2, baseline=STORED / "baseline.json").passed
+def holds(whole, part):
+    """Whether a document has all that an older one has."""
+    if isinstance(part, dict):
+        return all(holds(whole[key], item) for key, item in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_a_run_of_format_1_opens_whole_draws_and_replays(folder):
+    softfuzz.Report.read(folder / "run.json").write(".")
+    old, new = (json.loads((place / "run.json").read_text()) for place in (folder, Path()))
+    assert holds(new, old | {"format_version": 2})
+    assert "no-shift" in Path("report.html").read_text()
+    with Kernels(isolate=False) as kernels:
+        replayed = replay(read_run(folder / "run.json"), kernels, print)
+    assert [cell.verdict for cell in replayed.cells] == ["fail"] * len(old["cells"])
+
+
+@pytest.mark.parametrize(("folder", "options"), list(zip(FOLDERS, OPTIONS, strict=True)))
+def test_a_baseline_of_format_1_passes_its_kernel_and_says_how_to_upgrade(folder, options):
+    result = softfuzz.check(
+        "naive", dtype="float32", n=2, max_rows=33, baseline=folder / "baseline.json", **options
+    )
+    assert result.passed
+    assert {finding.status for finding in result.findings} == {"known"}
+    assert "--update-baseline" in repr(result)
+
+
+def test_a_baseline_of_format_1_fails_a_kernel_that_is_newly_wrong_on_ordinary_rows():
+    def worse(x):
+        return np.exp(x) / np.exp(x)[:, :16].sum(axis=1, keepdims=True)
+
+    options = {"dtype": "float32", "max_n": 17, "baseline": STORED / "baseline.json"}
+    result = softfuzz.check(worse, name="naive", **options)
+    assert [each.inputs[0].shape for each in result.findings if each.status == "new"] == [(1, 17)]
+
+
+def test_an_update_upgrades_what_it_tests_and_keeps_the_rest():
+    shutil.copy(STORED / "baseline.json", "known.json")
+    options = {"dtype": "float32", "n": 2, "max_rows": 2, "baseline": "known.json"}
+    softfuzz.check("log-sum-exp", update_baseline=True, **options)
+    assert json.loads(Path("known.json").read_text())["format_version"] == 2
+    assert read_baseline("known.json")[1:] == read_baseline(STORED / "baseline.json")
+    softfuzz.check("naive", update_baseline=True, **options)
+    assert "--update-baseline" not in repr(softfuzz.check("naive", **options))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"regions": [{"kind": "other"}]},
+        {"regions": [{"kind": "values", "n": "many"}]},
+        {"swept": {"nonfinite": {"zeros": ["1-x", 1, 2.0]}}},
+        {"swept": {"nonfinite": {"zeros": ["1"]}}},
+    ],
+)
+def test_a_damaged_baseline_gets_a_message(damage):
+    entry = {"target": "naive", "op": "softmax", "dtype": "float32"} | damage
+    document = {"format": "softfuzz baseline", "format_version": 2, "faults": [entry]}
+    Path("known.json").write_text(json.dumps(document))
+    with pytest.raises(softfuzz.UsageError, match="damaged"):
+        read_baseline("known.json")

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..search.sweep import fair_shape
-from ..search.trial import Bench, Trial
+from .sweep import fair_shape
+from .trial import Bench
 
 
-def find_stale_state(bench: Bench) -> Trial | None:
-    """A row that passes, and then fails after another call."""
+def probe_state(bench: Bench) -> None:
+    """Try a row that passes again, after other calls. The bench reports what fails."""
     plain = bench.space.plain
     first, second = plain([0, 1]), plain([2, 0])
     # Each at a shape of its own, so that neither can have met the other's buffers.
     if not all(bench.attempt(case, fresh=False).sound for case in (plain([[2, 0]] * 2), first)):
-        return None
+        return
     for before, case in (
         (first, second),
         (plain([1000, 0]), first),
@@ -22,7 +22,5 @@ def find_stale_state(bench: Bench) -> Trial | None:
         (plain([2, 2, 2]), first),
         (plain(np.full(fair_shape(bench.space, 33, 129), 5.0)), first),
     ):
-        trial = bench.attempt(replace(case, before=before), fresh=False)
-        if not trial.sound:
-            return trial if trial.wrong else None
-    return None
+        if not bench.attempt(replace(case, before=before), fresh=False).sound:
+            return

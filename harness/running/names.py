@@ -1,0 +1,48 @@
+"""Keep apart the kernels that would share a place in a baseline."""
+
+from collections.abc import Iterator
+from functools import partial
+from types import FunctionType
+
+from ..core.settings import CHECK_DTYPES, Settings
+from ..implementations.kernel import Spec, Target
+from .job import Task
+
+
+class Names:
+    """Which kernel has each name, for each op, dtype and set of limits."""
+
+    def __init__(self) -> None:
+        self._owners: dict[object, Target] = {}
+
+    def claim(self, name: str, target: Target, settings: Settings) -> bool:
+        """False, and nothing is claimed, if another kernel has the name."""
+        places = list(_places(name, target, settings))
+        if any(not _same(self._owners.get(place, target), target) for place in places):
+            return False
+        self._owners.update(dict.fromkeys(places, target))
+        return True
+
+
+def _places(name: str, target: Target, settings: Settings) -> Iterator[object]:
+    for op in settings.ops:
+        for dtype in settings.dtype or CHECK_DTYPES:
+            entry = Task(name, Spec(target, op, dtype, settings)).blank_entry
+            yield entry.cell, entry.limits
+
+
+def _same(one: Target, other: Target) -> bool:
+    """A lambda is made anew each time its line runs, but is one kernel if it holds the same."""
+    if one == other:
+        return True
+    parts, others = _parts(one), _parts(other)
+    return len(parts) == len(others) and all(a is b for a, b in zip(parts, others, strict=True))
+
+
+def _parts(target: Target) -> list[object]:
+    if isinstance(target, partial):
+        return [*_parts(target.func), *target.args, *target.keywords, *target.keywords.values()]
+    if not isinstance(target, FunctionType):
+        return [target]
+    held = [cell.cell_contents for cell in target.__closure__ or ()]
+    return [target.__code__, *held, *(target.__defaults__ or ())]

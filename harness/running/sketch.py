@@ -1,0 +1,102 @@
+"""The first sweep is the same under every seed, so two runs of it can be compared closely."""
+
+import itertools
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..core.dtypes import is_float
+from ..core.records import Known, Swept
+from ..ops.op import Arrays
+from ..search.failures import PLAIN, FailedCall, Failure
+from ..search.sweep import Batch
+from .regions import GROWTH
+
+# Another processor rounds a few borderline rows the other way: this share of them, and these many.
+SPARE_SHARE, SPARE_ROWS = 0.1, 2
+
+
+@dataclass(frozen=True)
+class Change:
+    """A failure that lies among the known ones, but shows that the kernel has got worse."""
+
+    failure: Failure
+    text: str
+
+
+@dataclass
+class _Group:
+    """The failures of one kind in one regime."""
+
+    worst: dict[int, Failure] = field(default_factory=dict)  # by length
+    rows: int = 0
+    grown_rows: int = 0  # those that, had they passed before, would have grown tenfold
+
+
+class Sketch:
+    def __init__(self) -> None:
+        self.checksum = 0
+        self.lengths: dict[str, set[int]] = defaultdict(set)  # those tried, by regime
+        self.groups: dict[tuple[str, str], _Group] = defaultdict(_Group)
+
+    @property
+    def inputs(self) -> str:
+        return f"{self.checksum:08x}"
+
+    def saw(self, batch: Batch, arguments: Arrays) -> None:
+        for name, _ in batch.regimes:
+            self.lengths[name].add(batch.case.n)
+        self.checksum = zlib.crc32(
+            repr((batch.regimes, batch.case.layouts)).encode(), self.checksum
+        )
+        for array in arguments:
+            # In float32, since the last bits of a drawn float64 differ between processors.
+            with np.errstate(all="ignore"):
+                values = np.ascontiguousarray(array, np.float32 if is_float(array) else None)
+            self.checksum = zlib.crc32(values.data, self.checksum)
+
+    def add(self, call: FailedCall) -> None:
+        for failure, used in call.regimes():
+            group, n = self.groups[call.kind, failure.regime], failure.case.n
+            group.rows += int(np.count_nonzero(used))
+            group.grown_rows += int(np.count_nonzero(used > GROWTH))
+            if n not in group.worst or failure.used > group.worst[n].used:
+                group.worst[n] = failure
+
+    def summary(self) -> Swept:
+        swept: Swept = {}
+        for (kind, regime), group in sorted(self.groups.items()):
+            worst = max(failure.used for failure in group.worst.values())
+            runs = itertools.groupby(sorted(self.lengths[regime]), group.worst.__contains__)
+            spans = [list(lengths) for failed, lengths in runs if failed]
+            text = " ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+            swept.setdefault(kind, {})[regime] = (text, group.rows, float(f"{worst:.2g}"))
+        return swept
+
+    def changes(self, known: Known) -> Iterator[Change]:
+        """How it differs for the worse from an earlier sweep of the same inputs."""
+        for (kind, regime), group in self.groups.items():
+            lengths, rows, worst = known.swept.get(kind, {}).get(regime, ("", 0, 0.0))
+            for n, failure in group.worst.items():
+                faint = kind in known.swept and failure.used <= PLAIN
+                if not faint and not _among(n, lengths):
+                    yield Change(failure, f"`{regime}` rows of {n} did not fail in this way")
+                elif rows and failure.used > GROWTH * worst:
+                    yield Change(failure, f"`{regime}` rows used at most {worst:g} budgets")
+            if rows and group.grown_rows > rows * (1 + SPARE_SHARE) + SPARE_ROWS:
+                text = f"{rows} `{regime}` rows failed in this way, and now {group.rows} do"
+                yield Change(group.worst[min(group.worst)], text)
+
+    def spared(self, known: Known, kind: str, n: int) -> bool:
+        """Whether the earlier sweep had no failure of this kind, or none at this length."""
+        regimes = known.swept.get(kind, {}).values()
+        tried = any(n in lengths for lengths in self.lengths.values())
+        return not regimes or (tried and not any(_among(n, lengths) for lengths, _, _ in regimes))
+
+
+def _among(n: int, lengths: str) -> bool:
+    spans = (span.split("-") for span in lengths.split())
+    return any(int(span[0]) <= n <= int(span[-1]) for span in spans)

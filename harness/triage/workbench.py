@@ -1,0 +1,66 @@
+"""The bench that triage works on. It has an allowance, so that nothing on it can run away."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ..core.dtypes import Array
+from ..implementations.kernel import Outcome
+from ..judging.judge import Depth
+from ..ops.case import Case
+from ..ops.op import Arrays
+from ..search.space import LARGEST_PROBE
+from ..search.trial import FATAL_KINDS, Bench, Trial, gross
+
+# Takes a kind, a case and its rows' shares of budget, and tells which failures to pass over.
+Ignored = Callable[[str, Case, Array], Array]
+
+# These bound only how small a reproducer gets, and whether it has a cause: never the verdict.
+MOST_ELEMENTS = 2**28
+MOST_SECONDS = 60.0  # inside the kernel
+MOST_LOST_SECONDS = 15.0  # to crashes, hangs and restarts, for each fault
+
+
+class Workbench(Bench):
+    def __init__(self, bench: Bench, ignored: Ignored) -> None:
+        super().__init__(bench.caller, bench.space, bench.judge.grade)
+        self.ignored = ignored
+        self.floor = 1.0  # the share of budget up to which an inaccuracy is explained already
+        self.elements, self.seconds, self.lost_seconds = 0, 0.0, 0.0
+        self._ignored_kinds: set[str] = set()  # in the trial that is being judged
+
+    @property
+    def exhausted(self) -> bool:
+        spent = self.elements > MOST_ELEMENTS or self.seconds > MOST_SECONDS
+        return spent or bool(self.caller.stopped) or self.lost_seconds > MOST_LOST_SECONDS
+
+    def holds(self, rows: int, n: int) -> bool:
+        """Whether a probe of this shape may be built. One row of a declared length always may."""
+        return rows * n <= max(LARGEST_PROBE, 2 * self.space.n.nearest(1))
+
+    def call(self, case: Case, arguments: Arrays) -> Outcome:
+        start = time.perf_counter()
+        outcome = super().call(case, arguments)
+        if outcome.failure in FATAL_KINDS:
+            self.lost_seconds += time.perf_counter() - start
+        else:
+            self.seconds += time.perf_counter() - start
+        self.elements += case.rows * case.n
+        return outcome
+
+    def attempt(self, case: Case, depth: Depth = "screen", fresh: bool = True) -> Trial:
+        return Trial(case, Outcome()) if self.exhausted else super().attempt(case, depth, fresh)
+
+    def judged(self, case: Case, outcome: Outcome, depth: Depth = "screen") -> Trial:
+        self._ignored_kinds.clear()
+        trial = super().judged(case, outcome, depth)
+        return replace(trial, known=bool(self._ignored_kinds - {"mutated-input"}))
+
+    def heeded(self, kind: str, case: Case, used: Array) -> Array:
+        failed = used > (self.floor if kind == "inaccurate" else 0)
+        ignored = failed & self.ignored(kind, case, used)
+        if ignored.any() and used[ignored].max() > gross(self.space.format):
+            self._ignored_kinds.add(kind)
+        return np.asarray(failed & ~ignored)
