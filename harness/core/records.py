@@ -153,7 +153,7 @@ class Region:
     kind: str  # or VALUES
     n: int = 0
     high: float = 0.0  # the row's maximum
-    low: float = 0.0  # minus its maximum
+    low: float = 0.0  # minus its lowest finite logit
     gap: float = 0.0  # its maximum less its minimum
     special: bool = False  # it has no finite maximum
     strided: bool = False

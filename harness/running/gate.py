@@ -63,18 +63,18 @@ class Gate:
     def review(self, call: FailedCall) -> Array:
         if not self.entries and not self.updating:
             return np.zeros(len(call.used), bool)
-        hardness = Hardness.of(self.space, call.batch.case)
         if self.sweeping and call.batch.regimes[0][0] not in (PROBE, STATE):
             self.sketch.add(call)
         if self.updating:
+            hardness = Hardness.of(self.space, call.batch.case)
             seen = self.swept_regions if self.sweeping else self.later_regions
             seen |= regions_of(call.kind, hardness, call.used, call.by_row, self.space.format)
-        return self._covered(call.kind, hardness, call.used, call.by_row)
+        return self._covered(call.kind, call.batch.case, call.used, call.by_row)
 
-    def _covered(self, kind: str, hardness: Hardness, used: Array, by_row: bool) -> Array:
-        known = covered(self.regions, kind, hardness, used, by_row)
+    def _covered(self, kind: str, case: Case, used: Array, by_row: bool) -> Array:
+        known = covered(self.regions, kind, Hardness.of(self.space, case), used, by_row)
         for legacy in self.legacy:
-            known |= legacy.covered(kind, hardness, used, by_row)
+            known |= legacy.covered(kind, case, used, by_row)
         return known
 
     # After it.
@@ -109,7 +109,7 @@ class Gate:
         if not self.entries or (entry and self.sketch.spared(entry, kind, case.n)):
             return np.zeros(len(used), bool)
         by_row = kind in VALUE_KINDS and not self.space.op.pooled
-        return self._covered(kind, Hardness.of(self.space, case), used, by_row)
+        return self._covered(kind, case, used, by_row)
 
     def entry(self, onsets: Onsets) -> Known:
         """What this run would record, but for its reproducers."""

@@ -5,16 +5,18 @@ So they can only tell that a kernel has newly gone wrong on ordinary rows, or in
 
 import numpy as np
 
-from ..core.dtypes import Array
+from ..core.dtypes import Array, is_float, wide
 from ..core.records import Known, Reproducer
+from ..ops.case import Case
 from ..search.space import Space
-from ..search.trial import VALUE_KINDS
+from ..search.trial import VALUE_KINDS, arguments_of
 from ..triage.describe import restored
 from .regions import Hardness, family
 
 UPGRADE = "Its baseline is of format 1, which can hide new faults; upgrade with --update-baseline."
 # An ordinary row has its maximum this near to 0, and its minimum this near to that.
 ORDINARY_SIZE, ORDINARY_GAP = 4.0, 8.0
+ORDINARY_OTHERS = 8.0  # no value of its other arguments is larger
 LONG = 1024  # from here on, a sum of ordinary terms can overflow 16 bits
 FAINT = 100.0  # budgets; a fault of large logits may reach this far on ordinary ones
 ONSET_MARGIN = 4  # a fault of size may start this many times sooner than its reproducer shows
@@ -32,15 +34,18 @@ class Legacy:
             (each, restored(space.op, each.arguments, each.before)) for each in known.reproducers
         ]
 
-    def covered(self, kind: str, hardness: Hardness, used: Array, by_row: bool) -> Array:
+    def covered(self, kind: str, case: Case, used: Array, by_row: bool) -> Array:
+        hardness = Hardness.of(self.space, case)
         odd = (np.maximum(hardness.high, hardness.low) > ORDINARY_SIZE) | hardness.strided
         odd |= hardness.gap > ORDINARY_GAP
+        others = filter(is_float, arguments_of(self.space, case)[1:])
+        odd |= any(np.abs(wide(array)).max() > ORDINARY_OTHERS for array in others)
         known = np.zeros(len(used), bool)
-        for fault, case in self.faults:
+        for fault, saved in self.faults:
             if family(fault.kind) == family(kind):
                 # A fault that needs several rows lets an odd row spoil its neighbours.
-                known |= odd[: len(used)] if by_row and case.rows == 1 else odd.any()
-                known |= self._reaches_ordinary_rows(fault, case.n, kind, hardness.n, used)
+                known |= odd[: len(used)] if by_row and saved.rows == 1 else odd.any()
+                known |= self._reaches_ordinary_rows(fault, saved.n, kind, hardness.n, used)
         return known
 
     def _reaches_ordinary_rows(

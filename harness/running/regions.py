@@ -31,6 +31,7 @@ class Hardness(NamedTuple):
     high: Array  # how far its maximum is above 0
     low: Array  # or below 0
     gap: Array  # from its maximum to its minimum; a mask is an infinite gap
+    depth: Array  # how far its lowest finite logit is below 0
     special: Array
     n: int
     strided: bool
@@ -41,9 +42,10 @@ class Hardness(NamedTuple):
         peak = logits.max(axis=1)
         special = ~np.isfinite(peak)
         with np.errstate(all="ignore"):
-            measures = (peak, -peak, peak - logits.min(axis=1))
-        high, low, gap = (np.where(special, np.inf, each.clip(min=0)) for each in measures)
-        return cls(high, low, gap, special, case.n, bool(set(case.layouts) - {CONTIGUOUS}))
+            lowest = logits.min(axis=1, where=np.isfinite(logits), initial=0)
+            measures = (peak, -peak, peak - logits.min(axis=1), -lowest)
+        high, low, gap, depth = (np.where(special, np.inf, each.clip(min=0)) for each in measures)
+        return cls(high, low, gap, depth, special, case.n, bool(set(case.layouts) - {CONTIGUOUS}))
 
 
 def family(kind: str) -> str:
@@ -63,7 +65,8 @@ def covered(
             or region.strided > hardness.strided
         ):
             continue
-        inside = (hardness.high >= region.high) & (hardness.low >= region.low)
+        # What underflows in a row that is wholly low can do so in any row that reaches as low.
+        inside = (hardness.high >= region.high) & (hardness.depth >= region.low)
         inside &= (hardness.gap >= region.gap) & (hardness.special >= region.special)
         known |= (inside[: len(used)] if by_row else inside.any()) & (used <= region.budgets)
     return known

@@ -17,6 +17,7 @@ from .regions import GROWTH
 
 # Another processor rounds a few borderline rows the other way: this share of them, and these many.
 SPARE_SHARE, SPARE_ROWS = 0.1, 2
+_CLEAN = ("", 0, 0.0)  # no lengths, no rows and no error
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,9 @@ class Sketch:
     def changes(self, known: Known) -> Iterator[Change]:
         """How it differs for the worse from an earlier sweep of the same inputs."""
         for (kind, regime), group in self.groups.items():
-            lengths, rows, worst = known.swept.get(kind, {}).get(regime, ("", 0, 0.0))
+            if kind == "inaccurate" and self._fewer_nonfinite(known, regime):
+                continue  # a row that was lost altogether may now be merely inaccurate
+            lengths, rows, worst = known.swept.get(kind, {}).get(regime, _CLEAN)
             for n, failure in group.worst.items():
                 faint = kind in known.swept and failure.used <= PLAIN
                 if not faint and not _among(n, lengths):
@@ -89,6 +92,10 @@ class Sketch:
             if rows and group.grown_rows > rows * (1 + SPARE_SHARE) + SPARE_ROWS:
                 text = f"{rows} `{regime}` rows failed in this way, and now {group.rows} do"
                 yield Change(group.worst[min(group.worst)], text)
+
+    def _fewer_nonfinite(self, known: Known, regime: str) -> bool:
+        _, rows, _ = known.swept.get("nonfinite", {}).get(regime, _CLEAN)
+        return self.groups.get(("nonfinite", regime), _Group()).rows < rows
 
     def spared(self, known: Known, kind: str, n: int) -> bool:
         """Whether the earlier sweep had no failure of this kind, or none at this length."""

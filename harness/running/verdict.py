@@ -131,10 +131,15 @@ def _findings(
         if found := as_it_was(bench, change.failure):
             add([found], "new", change.text)
             break
-    if not recalled.known and not recalled.grown:  # known failures may outlast their reproducers
-        remaining = explain(bench, list(hunt.known.values()), _ignore_nothing)
+    if not recalled.known and not recalled.grown:
+        # Failures in known regions may outlast their reproducers, or be another fault's.
         causes = {each.cause for entry in gate.entries for each in entry.reproducers}
-        add([found for found in remaining if not findings or found.cause in causes], "known")
+        remaining = explain(bench, list(hunt.known.values()), _ignore_nothing)
+        others = [found for found in remaining if recalled.fixed and found.cause not in causes]
+        if findings:
+            add([found for found in remaining if found.cause in causes], "known")
+        else:
+            add(others or remaining, "new" if others else "known")
     return sorted(findings, key=lambda each: KINDS.index(each.kind))
 
 

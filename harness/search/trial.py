@@ -90,6 +90,10 @@ def visible(space: Space, case: Case) -> Array:
     return np.where(space.op.hidden(case), -np.inf, wide(case.x))
 
 
+def arguments_of(space: Space, case: Case) -> Arrays:
+    return space.op.arguments(*case.parts)
+
+
 def layouts_of(case: Case, arguments: Arrays) -> tuple[str, ...]:
     """An argument whose rows have come to differ can no longer be broadcast."""
     return tuple(
@@ -148,7 +152,7 @@ class Bench:
         return self.caller.kernel
 
     def arguments(self, case: Case) -> Arrays:
-        return self.space.op.arguments(*case.parts)
+        return arguments_of(self.space, case)
 
     def call(self, case: Case, arguments: Arrays) -> Outcome:
         outcome = self._run(case, arguments)

@@ -131,6 +131,13 @@ def test_a_known_fault_does_not_hide_a_worse_one(before, after):
         assert softfuzz.judge("softmax", before(*finding.inputs), *finding.inputs).passed
 
 
+def test_a_milder_form_of_a_known_fault_passes_and_another_in_its_place_fails():
+    gate(naive, update_baseline=True)
+    assert gate(lambda x: naive(x.astype(np.float64)).astype(x.dtype)).passed
+    gate(kernels.HalfExp().kernel("softmax"), update_baseline=True)
+    assert causes(gate(kernels.CutOff().kernel("softmax"))) == {"epsilon-or-clip": "new"}
+
+
 def test_a_fault_that_only_the_seeded_search_reaches_still_fails(monkeypatch):
     def picky(x):
         # No row of the first sweep has this length, but those of later rounds do.
