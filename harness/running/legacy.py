@@ -38,7 +38,8 @@ class Legacy:
         hardness = Hardness.of(self.space, case)
         odd = (np.maximum(hardness.high, hardness.low) > ORDINARY_SIZE) | hardness.strided
         odd |= hardness.gap > ORDINARY_GAP
-        others = filter(is_float, arguments_of(self.space, case)[1:])
+        arguments = arguments_of(self.space, case)
+        others = filter(is_float, arguments[1:] if self.space.op.signature.by_rows else arguments)
         odd |= any(np.abs(wide(array)).max() > ORDINARY_OTHERS for array in others)
         known = np.zeros(len(used), bool)
         for fault, saved in self.faults:
