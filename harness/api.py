@@ -21,7 +21,7 @@ from .reports.messages import cell_lines
 from .reports.report import Report
 from .running.baseline import namesake_error, open_baseline
 from .running.baseline import update_baseline as record_baseline
-from .running.job import Job
+from .running.job import Job, ops_for
 from .running.names import Names
 from .running.runner import run_jobs
 
@@ -131,7 +131,7 @@ def compare(
     """Run several kernels on the same inputs; by default, the built-ins."""
     settings = parse_settings(options)
     if targets is None:
-        targets = builtins_for(settings.ops)
+        targets = builtins_for(ops_for(settings))
     if isinstance(targets, str) or callable(targets):
         targets = [targets]
     if not isinstance(targets, Mapping):

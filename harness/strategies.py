@@ -1,4 +1,4 @@
-"""Hypothesis strategies of hard logits, in any of the four dtypes.
+"""Hypothesis strategies of hard logits and of whole calls, in any of the four dtypes.
 
     @given(softfuzz.strategies.logits("bfloat16"))
     def test_my_softmax(x):
@@ -8,22 +8,28 @@ Every row has a finite entry, and none has NaN or +inf.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 from numpy.typing import DTypeLike
 
-from .core.dtypes import Array, format_of
+from .core.dtypes import Array, Format, format_of, wide
 from .core.errors import UsageError, choose
 from .inputs.regimes import REGIMES, regime_names
+from .ops import op_named
+from .ops.case import Case
 from .ops.draw import Draw
+from .ops.op import Op
 
-__all__ = ["Recipe", "logits", "recipes", "short_rows", "values"]
+__all__ = ["Recipe", "arguments", "logits", "recipes", "short_rows", "values"]
 
 LENGTHS = (*(2**k + step for k in range(1, 18) for step in (-1, 0, 1)), 32000, 50257, 128256)
 RECIPE_SIZE = 2**16  # the most elements in a recipe of more than one row
+LONGEST_DRAWN, TALLEST_DRAWN = 40000, 600  # in a shape that is drawn freely
+BY_VALUE = 8  # an argument of up to this many values may have each drawn by Hypothesis
 # Where exp overflows, goes subnormal and underflows in each dtype; and common stand-ins for −inf.
 _EDGES = (11.09, 9.7, 17.33, 88.72, 87.34, 103.97, 709.78, 708.4, 745.13, 1e4, 1e9, 1e30)
 
@@ -124,3 +130,62 @@ def logits(
     return short_rows(dtype, max_n=min(8, max_n or 8), masks=masks) | recipes(
         dtype, max_n=max_n, masks=masks
     ).map(Recipe.expand)
+
+
+@st.composite
+def shapes(draw: st.DrawFn, max_n: int | None = None) -> tuple[int, int]:
+    """Any rows and length: short, a multiple of 64 as in a model, or long."""
+    longest = min(max_n or LONGEST_DRAWN, LONGEST_DRAWN)
+    lengths = [st.integers(1, min(longest, 300)), st.integers(1, longest)]
+    if longest >= 64:
+        lengths.append(st.integers(1, min(longest // 64, 128)).map(lambda blocks: 64 * blocks))
+    n = draw(st.one_of(lengths))
+    return draw(st.integers(1, max(1, min(TALLEST_DRAWN, RECIPE_SIZE // n)))), n
+
+
+@st.composite
+def cases(draw: st.DrawFn, op: Op, format: Format, rows: st.SearchStrategy[Array]) -> Case:
+    """Calls of the op around the logits that `rows` gives, or from its samplers at their shape."""
+    x, rng = draw(rows), np.random.default_rng(draw(st.integers(0, 2**32 - 1)))
+    sampler = draw(st.sampled_from([None, *op.samplers] if op.holds_logits else [*op.samplers]))
+    with np.errstate(all="ignore"):
+        if sampler is None:
+            case = op.drawn(Draw(rng, format, *x.shape), x)
+        else:
+            shape = {"rows": len(x), "n": x.shape[1]} if op.holds_logits else {}
+            case = op.samplers[sampler](Draw(rng, format, *x.shape), {**op.swept_sizes[0], **shape})
+        for name, role in list(op.roles.items())[1:]:
+            size = case[name].size
+            if not role.dtype and role.free and size <= BY_VALUE and draw(st.booleans()):
+                drawn = draw(st.lists(values(format.name), min_size=size, max_size=size))
+                case = case.with_arrays(**{name: format.round(np.reshape(drawn, case[name].shape))})
+        return op.fit(format, case, None)
+
+
+def arguments(
+    op: str,
+    dtype: DTypeLike = "float32",
+    *,
+    max_n: int | None = None,
+    masks: bool = True,
+    causal: bool = False,
+    params: Mapping[str, Any] | None = None,
+) -> st.SearchStrategy[tuple[Array, ...]]:
+    """Whole tuples of an op's arguments, inside its domain."""
+    definition, format = op_named(op, params, causal), format_of(dtype)
+    longest, masks = (
+        min(max_n or definition.longest, definition.longest),
+        masks and definition.masks,
+    )
+
+    def at(shape: tuple[int, int]) -> st.SearchStrategy[Array]:
+        fair = (definition.height(*shape), shape[1])
+        return recipes(dtype, masks=masks, shapes=[fair]).map(Recipe.expand)
+
+    def unmasked(case: Case) -> tuple[Array, ...]:
+        limited = (name for name, role in case.roles.items() if role.limited and not masks)
+        finite = {name: format.round(wide(case[name]).clip(-format.largest)) for name in limited}
+        return case.with_arrays(**finite).arguments
+
+    rows = short_rows(dtype, max_n=min(8, longest), masks=masks) | shapes(longest).flatmap(at)
+    return cases(definition, format, rows).map(unmasked)

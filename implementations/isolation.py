@@ -1,12 +1,14 @@
 """Kernels that run alone in a child process, where a crash or a hang is only an outcome."""
 
 import contextlib
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
 from ..core.dtypes import Array
-from ..core.errors import UsageError
+from ..core.errors import OutOfTimeError, UsageError
 from .builtin import BUILTINS
 from .kernel import Kernel, Outcome, Spec, Target, Traits
 from .loading import is_native, load
@@ -77,17 +79,22 @@ class Host:
 
 
 class IsolatedKernel:
-    def __init__(self, spec: Spec, host: Host) -> None:
+    def __init__(self, spec: Spec, host: Host, kernels: "Kernels") -> None:
         self.spec, self.host, self.traits = spec, host, host.load(spec)
+        self.kernels = kernels
 
     def __call__(self, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
         spec, host = self.spec, self.host
         host.make_ready(spec)
+        timeout = min(spec.settings.timeout, self.kernels.deadline - time.monotonic())
+        if timeout <= 0:
+            raise OutOfTimeError
         try:
-            timeout = spec.settings.timeout
             outcome, source = host.child.run(_call, spec, arguments, layouts, timeout=timeout)
         except ChildError as error:
             host.stop()
+            if error.kind == "timeout" and timeout < spec.settings.timeout:
+                raise OutOfTimeError from None
             return Outcome(failure=error.kind, message=str(error))
         self.traits = replace(self.traits, source=source)
         if outcome.failure:
@@ -104,6 +111,7 @@ class Kernels(contextlib.AbstractContextManager["Kernels"]):
 
     def __init__(self, isolate: bool) -> None:
         self.isolate = isolate
+        self.deadline = math.inf  # by time.monotonic; a call in another process is cut short then
         self._hosts: dict[Target, Host] = {}
         self._running: list[Host] = []
         self._opened: dict[Spec, Kernel] = {}
@@ -119,7 +127,7 @@ class Kernels(contextlib.AbstractContextManager["Kernels"]):
         if host is None:
             return load(spec)
         if spec not in self._opened:
-            self._opened[spec] = IsolatedKernel(spec, host)
+            self._opened[spec] = IsolatedKernel(spec, host, self)
         return self._opened[spec]
 
     def _host(self, target: Target, *modules: str) -> Host | None:

@@ -11,7 +11,7 @@ from ..core.dtypes import FORMATS, Array, Format, bits
 from ..core.errors import UnsupportedError, describe
 from ..core.layouts import arrange
 from ..core.settings import Settings
-from ..core.signatures import SIGNATURES, Signature
+from ..core.signatures import Signature
 from .outputs import WrongOutputError, read_outputs
 
 Target = str | Callable[..., Any]
@@ -22,13 +22,13 @@ class Spec:
     """A target, as one op at one dtype."""
 
     target: Target
-    op: str
+    signature: Signature
     dtype: str
     settings: Settings
 
     @property
-    def signature(self) -> Signature:
-        return SIGNATURES[self.op]
+    def op(self) -> str:
+        return self.signature.name
 
     @property
     def format(self) -> Format:

@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..core.dtypes import FORMATS, Array, is_float
 from ..core.errors import UsageError, describe
-from ..core.signatures import SIGNATURES, Shape, Signature
+from ..core.signatures import Shape, Signature
 
 
 class WrongOutputError(UsageError):
@@ -63,7 +64,7 @@ def _wrong_shape(
         f"returned shape {found} for an input of shape {given[0][::step]}; "
         f"{signature.name} returns {wanted[::step]}"
     )
-    for other in SIGNATURES.values():
-        if other.takes == signature.takes and other.shapes(given)[0][::step] == found:
-            return f"{message}. If it computes {other.name}, pass --op {other.name}"
+    for name, axes in signature.others.items():
+        if replace(signature, returns={"y": axes}).shapes(given)[0][::step] == found:
+            return f"{message}. If it computes {name}, pass --op {name}"
     return message

@@ -32,8 +32,12 @@ class ChildError(Exception):
 
 
 class Child:
-    def __init__(self, *modules: str) -> None:
-        """It imports the modules as it starts, so that it is ready when we are."""
+    def __init__(self, *modules: str, quiet: bool = True) -> None:
+        """It imports the modules as it starts, so that it is ready when we are.
+
+        Unless it is `quiet`, its stderr is ours.
+        """
+        self._quiet = quiet
         self._modules = " ".join(modules)
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -60,7 +64,7 @@ class Child:
                 ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                stderr=self._log,
+                stderr=self._log if self._quiet else None,
                 env=_SHARE_THE_GPU | dict(os.environ),
                 pass_fds=passed,
                 start_new_session=True,
@@ -93,6 +97,11 @@ class Child:
         cause = f"exited with {status}" if status >= 0 else f"died: {signal.strsignal(-status)}"
         return " ".join([cause, *(f"({line[:200]})" for line in last_words)])
 
+    def interrupt(self) -> None:
+        """Pass on a Ctrl-C, which does not reach a process in a session of its own."""
+        if process := self._process:
+            process.send_signal(signal.SIGINT)
+
     def kill(self) -> None:
         """Safe from another thread, whose request then ends as a crash."""
         if process := self._process:
@@ -122,7 +131,9 @@ def serve() -> None:
     for module in modules:
         importlib.import_module(module)
     while True:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # between requests there is nothing to end
         function, arguments = _receive(channel)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         reply: tuple[Any, Exception | None]
         try:
             reply = function(*arguments), None

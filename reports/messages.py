@@ -60,7 +60,9 @@ def verdict_line(cell: Cell) -> str:
     if not statistics.elements:
         return f"PASS  {title(cell)}"
     used = number(statistics.budget_used, 2)
-    return f"PASS  {title(cell)}: {statistics.elements:,} logits, {used} of the budget"
+    half = cell.inside and cell.dtype in ("float16", "bfloat16")
+    steps = f", steps in {cell.inside}" if half else ""
+    return f"PASS  {title(cell)}: {statistics.elements:,} logits, {used} of the budget{steps}"
 
 
 def _fixed_lines(cell: Cell) -> list[str]:

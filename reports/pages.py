@@ -45,6 +45,7 @@ def render(page: str, run: Run, **more: Any) -> str:
         "plots": plots,
         "conventions": _by_note(run, lambda cell: cell.conventions),
         "untested": _by_note(run, lambda cell: filter(None, (cell.reason, *cell.untested))),
+        "remarks": _by_note(run, lambda cell: cell.notes),
         "options": _by_note(run, _options),
         "brief": False,
     }

@@ -11,12 +11,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from ..core.dtypes import FORMATS, is_float
+from ..core.dtypes import FORMATS
 from ..core.errors import UsageError, choose
 from ..core.layouts import arrange
 from ..core.records import KINDS, VALUES, Finding, Known, Reproducer, Run
 from ..core.settings import Settings, parse_settings
-from ..core.signatures import SIGNATURES
 from .files import File
 
 FORMAT_VERSION = 2  # of both files
@@ -44,9 +43,9 @@ def parse_run(text: str | bytes, source: object) -> Run:
         if not run.cells:
             raise ValueError("it has no results")
         for cell in run.cells:
-            _check_names(cell.op, cell.dtype)
+            choose("dtype", cell.dtype, FORMATS)
             for finding in cell.findings:
-                _check_fault(finding, cell.op, cell.dtype)
+                _check_fault(finding)
         return run
 
     return _parse(text, source, "run", build)  # type: ignore[no-any-return]
@@ -106,15 +105,10 @@ def _parse(text: str | bytes, source: object, what: str, build: Callable[[Any], 
     raise UsageError(f"{source} {problem}.")
 
 
-def _check_names(op: str, dtype: str) -> None:
-    choose("op", op, SIGNATURES)
-    choose("dtype", dtype, FORMATS)
-
-
 def _check_entry(entry: Known) -> None:
-    _check_names(entry.op, entry.dtype)
+    choose("dtype", entry.dtype, FORMATS)
     for reproducer in entry.reproducers:
-        _check_fault(reproducer, entry.op, entry.dtype)
+        _check_fault(reproducer)
     for region in entry.regions:
         choose("kind", region.kind, (VALUES, *KINDS))
     for regimes in entry.swept.values():
@@ -123,19 +117,16 @@ def _check_entry(entry: Known) -> None:
                 raise ValueError(f"{lengths[:60]!r} stands where lengths should")
 
 
-def _check_fault(fault: Finding | Reproducer, op: str, dtype: str) -> None:
-    _check_names(op, dtype)
+def _check_fault(fault: Finding | Reproducer) -> None:
+    """Whether the arguments fit their op is seen when they are run again."""
     choose("kind", fault.kind, KINDS)
-    signature = SIGNATURES[op]
-    for call in (fault.arguments, *[fault.before] * bool(fault.before)):
-        arrays = [arrange(argument.values(), argument.layout) for argument in call]
-        (n,) = signature.sizes([array.shape for array in arrays])["n"]
-        for name, array, argument in zip(signature.arguments, arrays, call, strict=True):
-            rank = len(signature.takes[name]) + (op == "attention")
-            wanted = {"labels": "int64", "keep": "bool"}.get(name, dtype)
-            fits = is_float(array) or 0 <= array.min() <= array.max() < max(n, 2 * (name == "keep"))
-            if (argument.dtype, array.ndim) != (wanted, rank) or not fits:
-                raise ValueError(f"{name} does not fit {op} in {dtype}")
+    if not fault.arguments:
+        raise ValueError("a fault has no arguments")
+    for argument in (*fault.arguments, *fault.before):
+        try:
+            arrange(argument.values(), argument.layout)
+        except IndexError:
+            raise ValueError(f"an array of {argument.shape} is not {argument.layout}") from None
 
 
 def _encode(value: Any, brief: bool = False) -> Any:

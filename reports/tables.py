@@ -62,13 +62,29 @@ def _csv_cell(value: Any) -> Any:
 
 def _summary(cell: Cell) -> list[tuple[Any, ...]]:
     settings = cell.settings
-    notes = (cell.untested_rows, settings.grade, " ".join(settings.limits), cell.reason)
+    notes = (
+        cell.untested_rows,
+        settings.grade,
+        " ".join(settings.limits),
+        cell.reason,
+        cell.inside,
+    )
     return [(cell.verdict, *vars(cell.statistics).values(), cell.seconds, *notes)]
 
 
 TABLES = {
     "summary": Table(
-        ("verdict", *_STATISTICS, "seconds", "untested_rows", "grade", "limits", "reason"), _summary
+        (
+            "verdict",
+            *_STATISTICS,
+            "seconds",
+            "untested_rows",
+            "grade",
+            "limits",
+            "reason",
+            "inside",
+        ),
+        _summary,
     ),
     "errors": Table(
         ("regime", "n", *_STATISTICS),

@@ -15,6 +15,7 @@ def comparison_lines(run: Run) -> list[str]:
         lines += _table(heads, [_summary(cell) for cell in cells], left=3)
         if onsets := [row for row in map(_onsets, cells) if set(row[2:]) != {"-"}]:
             lines += _table(("onsets", "dtype", "overflow", "underflow", "length"), onsets, left=2)
+    common = [note for note in run.cells[0].notes if all(note in c.notes for c in run.cells)]
     # One reproducer for each fault; the report has it in every dtype.
     shown = set()
     for cell in run.cells:
@@ -24,8 +25,10 @@ def comparison_lines(run: Run) -> list[str]:
                 lines += messages.finding_lines(cell, finding)
         if cell.verdict == "untested":
             lines += wrapped(messages.verdict_line(cell), hanging="      ")
-        elif cell.untested_rows:
-            lines += wrapped(f"{messages.title(cell)}: {cell.untested_rows:,} rows untested")
+        for note in cell.notes:
+            if note not in common:
+                lines += wrapped(f"{messages.title(cell)}: {note}")
+    lines += [line for note in common for line in wrapped(note)]
     return [
         *lines,
         *messages.closing_lines(run)[not lines[-1] :],

@@ -493,6 +493,21 @@ class Mutant:
         return f"{self.variant.__name__}-{self.op}-{self.dtype}"
 
 
+OPS = (
+    "softmax",
+    "log_softmax",
+    "logsumexp",
+    "cross_entropy",
+    "cross_entropy_grad",
+    "logsumexp_grad",
+    "softmax_vjp",
+    "log_softmax_vjp",
+    "linear_classifier",
+    "masked_softmax",
+    "soft_cross_entropy",
+    "mean_cross_entropy",
+    "attention",
+)
 SOUND = (
     Textbook,
     Sequential,

@@ -11,14 +11,12 @@ from ..core.errors import UnsupportedError, UsageError
 from ..core.settings import parse_settings
 from ..implementations.builtin import BUILTINS, builtins_for
 from ..implementations.isolation import Kernels
-from ..implementations.kernel import Spec
 from ..inputs.text import parse_row
 from ..judging.public import exact
-from ..ops import op_named
 from ..oracle.precise import to_float
 from ..reports.text import printable, wrapped
 from ..running.group import bench_for
-from ..running.job import Task
+from ..running.job import Task, ops_for
 from ..search.trial import Trial
 from .console import show
 
@@ -35,27 +33,27 @@ def explain(row: str, targets: Sequence[str], options: dict[str, Any]) -> int:
         raise UsageError(f"explain takes up to {LONGEST} values; use check --inputs for more.")
     lines: list[str] = []
     with Kernels(isolate=True) as kernels:
-        for op in map(op_named, settings.op):
+        for op in ops_for(settings).values():
             if not op.signature.by_rows:
                 raise UsageError(f"explain takes a row of logits, which {op.name} does not.")
             for format in (FORMATS[name] for name in settings.dtype):
                 case = op.plain(format, _rounded(values, format))
                 lines += [f"{op.name} in {format.name}"]
-                for name, part in zip(op.signature.arguments, case.parts, strict=True):
+                for name, part in zip(op.roles, case.arguments, strict=True):
                     lines += _line(name, part, digits=17, format=format)
-                true = [to_float(value) for value in exact(op.name, *case.parts).flat]
+                exactly = exact(op.name, *case.arguments, params=op.params)
+                true = [to_float(value) for value in exactly.flat]
                 lines += _line("true", np.array(true))
                 for target in targets or builtins_for([op.name]):
                     lines += ["", printable(target)]
                     try:
-                        bench = bench_for(
-                            Task(target, Spec(target, op.name, format.name, settings)), kernels
-                        )
+                        task = Task.of(target, target, op.name, format.name, settings)
+                        bench = bench_for(task, kernels)
                     except UnsupportedError as error:
                         lines += wrapped(f"untested: {error}", "  ")
                         continue
-                    if target in BUILTINS:
-                        lines += _steps(target, case.x)
+                    if target in BUILTINS and not op.params:
+                        lines += _steps(target, case["x"])
                     lines += _result(bench.attempt(case, "confirm"))
                 lines.append("")
     show(lines[:-1])

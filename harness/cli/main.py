@@ -142,7 +142,7 @@ def _explain(
     return explain(row, targets or [], options)
 
 
-@_command("replay", "target", "cflags")
+@_command("replay", "target", "cflags", "call")
 def _replay(file: RunFile, **options: Any) -> int:
     """Run saved findings again."""
     from .saved import replay

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core.dtypes import FORMATS
 from ..core.errors import UsageError
-from ..core.records import Known, Run
+from ..core.records import Interrupted, Known, Run
 from ..core.settings import CHECK_DTYPES, OPTIONS, parse_jobs, parse_settings
 from ..implementations.builtin import builtins_for
 from ..implementations.isolation import Kernels
@@ -17,9 +17,10 @@ from ..reports.report import Report
 from ..reports.text import printable
 from ..running.baseline import open_baseline, update_baseline
 from ..running.config import read_config
-from ..running.job import Job
+from ..running.job import Job, ops_for
 from .console import progress_bar, show
 
+INTERRUPTED_STATUS = 130  # as shells report SIGINT
 _PATHS = ("inputs", "out", "junit", "baseline")
 
 
@@ -52,7 +53,7 @@ def check(targets: Sequence[str], options: dict[str, Any], default_out: str) -> 
 
 
 def compare(targets: Sequence[str], options: dict[str, Any], default_out: str) -> int:
-    targets = targets or builtins_for(parse_settings(_settings(options)).ops)
+    targets = targets or builtins_for(ops_for(parse_settings(_settings(options))))
     out = options.get("out", default_out)
     run = _run(_jobs(targets, options), tuple(FORMATS), options, out)
     lines = terminal.comparison_lines(run)
@@ -98,9 +99,16 @@ def _run(
             importlib.import_module("ml_dtypes")
         from ..running.runner import run_jobs
 
-        return run_jobs(
-            jobs, kernels, dtypes, baseline=baseline, workers=workers, progress=progress
-        )
+        try:
+            return run_jobs(
+                jobs, kernels, dtypes, baseline=baseline, workers=workers, progress=progress
+            )
+        except Interrupted as stop:
+            interrupted = stop.run
+    # No file is written, so the last whole report stays.
+    show(line for cell in interrupted.cells for line in messages.cell_lines(cell))
+    show(["", "Interrupted; this is what was found so far."])
+    raise SystemExit(INTERRUPTED_STATUS)
 
 
 def _write(run: Run, out: str, junit: str | None) -> str:

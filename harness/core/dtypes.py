@@ -110,3 +110,9 @@ def bits(array: Array) -> Array:
 def wide(array: Array) -> Array:
     """A float64 copy, which holds every format exactly."""
     return array.astype(np.float64)
+
+
+def count_runs(array: Array) -> int:
+    """How many stretches of equal values it has, in row order."""
+    flat = bits(array).ravel()
+    return int(np.count_nonzero(flat[1:] != flat[:-1])) + 1

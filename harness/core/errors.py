@@ -18,6 +18,10 @@ class UnsupportedError(SoftfuzzError):
     """A target has no such op or dtype, so that cell is untested."""
 
 
+class OutOfTimeError(SoftfuzzError):
+    """--time ran out during a call."""
+
+
 def choose(what: str, name: object, choices: Iterable[str]) -> str:
     """Return `name` if it is one of `choices`, or raise an error that suggests the nearest."""
     known = list(choices)

@@ -14,6 +14,8 @@ LAYOUTS = {
     "interleaved": "{0}.swapaxes(1, 2).copy().swapaxes(1, 2)",
     # Only for an argument whose rows are all equal.
     "broadcast": "np.broadcast_to({0}[:1].copy(), {0}.shape)",
+    # Only for one whose values are all equal, as the cotangent of a sum is.
+    "expanded": "np.broadcast_to({0}.flat[:1].reshape(()), {0}.shape)",
 }
 _COMPILED = {name: compile(code.format("a"), name, "eval") for name, code in LAYOUTS.items()}
 

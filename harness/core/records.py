@@ -23,6 +23,7 @@ KINDS = (
     "special-value",
     "mutated-input",
 )
+REALISTIC = 200.0  # no realistic logit is larger; GPT-2's reach −165
 VALUES = "values"  # the family of the three kinds of wrong value
 # A few bytes of run lengths in a damaged file must not be able to exhaust memory.
 LARGEST_STORED = 2**25
@@ -85,6 +86,10 @@ class Finding:
     status: Status = "new"
     change: str = ""  # what the baseline recorded, if it is by that alone that this is new
     repeatable: bool = True
+    triggers: tuple[str, ...] = ()  # the interventions that each remove the failure
+    magnitude_onset: float | None = None  # the least size of logit at which it fails
+    realistic_error: float | None = None  # the largest absolute error on realistic logits
+    inside: str | None = None  # the steps' dtype, if it is a baseline that holds them to it
 
     @property
     def input_text(self) -> str:
@@ -179,6 +184,7 @@ class Known:
     inputs: str = ""
     answered: int = 0
     swept: Swept = field(default_factory=dict)
+    inside: str | None = None  # float32, if a half-precision kernel's steps were
 
     @property
     def cell(self) -> tuple[str, str, str]:
@@ -207,6 +213,9 @@ class Cell:
     untested_rows: int = 0
     seconds: float = 0.0
     notes: tuple[str, ...] = ()  # lines to show under the verdict
+    inside: str | None = None  # the narrowest dtype that its steps were seen to use
+    passes_with: str = ""  # options under which it would pass
+    realistic_error: float | None = None  # the largest absolute error on realistic logits
     recorded: Known | None = None  # its new entry, in a run that updates a baseline
     baseline_untested: bool = False  # some of the old entries' reproducers could not be run
 
@@ -221,3 +230,11 @@ class Run:
     def exit_status(self) -> int:
         verdicts = {cell.verdict for cell in self.cells}
         return 1 if "fail" in verdicts else 0 if verdicts == {"pass"} else 2
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with what had been found by then."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run = run

@@ -119,14 +119,6 @@ class Settings:
         "Judge these logits only: .npy, .npz, .safetensors, .pt or .csv.",
     )
 
-    @property
-    def ops(self) -> tuple[str, ...]:
-        """The ops asked for, with their gradients under `grad`."""
-        from .signatures import SIGNATURES
-
-        gradients = (SIGNATURES[op].gradient for op in self.op if self.grad)
-        return tuple(dict.fromkeys((*self.op, *filter(None, gradients))))
-
     def flags(self, names: Iterable[str]) -> list[str]:
         """Those of the named settings that are not at their default, as options."""
         shown = []
@@ -171,20 +163,7 @@ def parse_jobs(jobs: object) -> int:
 
 
 def _check_together(settings: Settings) -> None:
-    from .signatures import SIGNATURES
-
     if settings.max_n and settings.n and max(settings.n) > settings.max_n:
         raise UsageError(f"--n {max(settings.n)} is above --max-n {settings.max_n}; drop one.")
-    if settings.causal and "attention" not in settings.op:
-        raise UsageError("--causal applies to attention; pass --op attention.")
     if settings.axis == 0 and settings.rowwise:
         raise UsageError("--rowwise passes one row at a time, so --axis 0 means nothing; drop one.")
-    signatures = [SIGNATURES[choose("op", op, SIGNATURES)] for op in settings.op]
-    if settings.grad and not any(op.gradient or op.forward for op in signatures):
-        ops = ", ".join(op.name for op in SIGNATURES.values() if op.gradient)
-        raise UsageError(f"--grad applies to these ops only: {ops}.")
-    for op in signatures:
-        if not op.by_rows and (settings.axis == 0 or settings.rowwise):
-            raise UsageError(f"--axis 0 and --rowwise do not apply to {op.name}.")
-        if settings.rowwise and not all(op.returns.values()):
-            raise UsageError(f"--rowwise does not apply to {op.name}, which takes a whole batch.")

@@ -1,41 +1,56 @@
-"""How each op is called, and what it returns."""
+"""How an op is called, and what it returns: all that adapters know of it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 Shape = tuple[int, ...]
 Axes = tuple[str, ...]
 
-# "rows" stands for any number of leading axes: one in a search, batch and heads in attention.
-TABLE, COLUMN, SCALAR = ("rows", "n"), ("rows",), ()
+TABLE = ("rows", "n")
+# As an argument's first axis, either of these stands for any number of leading axes.
+LEADING = ("rows", "batch")
 
 
 @dataclass(frozen=True)
 class Signature:
     name: str
-    takes: dict[str, Axes]
-    returns: dict[str, Axes]
-    forward: str | None = None  # the op that this one differentiates
+    takes: Mapping[str, Axes]
+    returns: Mapping[str, Axes]
+    dtypes: Mapping[str, str] = field(default_factory=dict)  # of arguments that are not floats
+    params: Mapping[str, Any] = field(default_factory=dict)  # those that were given
+    # Keywords by which common functions ask for this op. A function that takes one is passed it.
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    forward: "Signature | None" = None  # the op that this one differentiates
+    by: tuple[str, ...] = ()  # the arguments that it is differentiated by
+    # What other ops return from the same arguments, to tell a user who has named the wrong one.
+    others: Mapping[str, Axes] = field(default_factory=dict)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     @property
     def arguments(self) -> tuple[str, ...]:
         return tuple(self.takes)
 
     @property
+    def cotangents(self) -> tuple[str, ...]:
+        """One for each output of the forward op; none stands for ones."""
+        return self.arguments[len(self.forward.takes) :] if self.forward else ()
+
+    @property
     def by_rows(self) -> bool:
         """Whether the first argument is the logits, so that another axis makes sense."""
         return self.takes.get("x") == TABLE
-
-    @property
-    def gradient(self) -> str | None:
-        return next((op.name for op in SIGNATURES.values() if op.forward == self.name), None)
 
     def sizes(self, shapes: Sequence[Shape]) -> dict[str, Shape]:
         """The size of each named axis. Raises ValueError if the shapes do not fit together."""
         sizes: dict[str, Shape] = {}
         for shape, axes in zip(shapes, self.takes.values(), strict=True):
-            lead = max(0, len(shape) - len(axes) + 1) if axes[0] == "rows" else 1
-            found = [shape[:lead], *((size,) for size in shape[lead:])]
+            found: list[Shape] = [(size,) for size in shape]
+            if axes and axes[0] in LEADING:
+                lead = max(0, len(shape) - len(axes) + 1)
+                found[:lead] = [shape[:lead]]
             for axis, size in zip(axes, found, strict=True):
                 if sizes.setdefault(axis, size) != size:
                     raise ValueError(axis)
@@ -54,33 +69,3 @@ class Signature:
             for side in (self.takes, self.returns)
         )
         return f"{takes} -> {returns}"
-
-
-_LOGITS: dict[str, Axes] = {"x": TABLE}
-_LABELLED = _LOGITS | {"labels": COLUMN}
-SIGNATURES = {
-    signature.name: signature
-    for signature in (
-        Signature("softmax", _LOGITS, {"y": TABLE}),
-        Signature("log_softmax", _LOGITS, {"y": TABLE}),
-        Signature("logsumexp", _LOGITS, {"y": COLUMN}),
-        Signature("cross_entropy", _LABELLED, {"y": COLUMN}),
-        Signature("cross_entropy_grad", _LABELLED, {"y": TABLE}, "cross_entropy"),
-        Signature("logsumexp_grad", _LOGITS, {"y": TABLE}, "logsumexp"),
-        Signature("softmax_vjp", _LOGITS | {"g": TABLE}, {"y": TABLE}, "softmax"),
-        Signature("log_softmax_vjp", _LOGITS | {"g": TABLE}, {"y": TABLE}, "log_softmax"),
-        Signature(
-            "linear_classifier",
-            {"X": ("samples", "d"), "W": ("d", "n"), "labels": ("samples",)},
-            {"loss": SCALAR, "dW": ("d", "n")},
-        ),
-        Signature("masked_softmax", _LOGITS | {"keep": TABLE}, {"y": TABLE}),
-        Signature("soft_cross_entropy", _LOGITS | {"targets": TABLE}, {"y": COLUMN}),
-        Signature("mean_cross_entropy", _LABELLED, {"y": SCALAR}),
-        Signature(
-            "attention",
-            {"q": ("rows", "queries", "d"), "k": ("rows", "n", "d"), "v": ("rows", "n", "dv")},
-            {"y": ("rows", "queries", "dv")},
-        ),
-    )
-}

@@ -1,19 +1,20 @@
 """What one piece of a call should return, and how far an output is from it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from ..core.dtypes import Array, Format, is_float
-from ..ops.budget import Budget
-from ..ops.op import Arrays, Claim, Op, Specials
+from ..formula.bounded import Arithmetic, Claim
+from ..formula.precision import Precision
+from ..ops.case import Case
+from ..ops.op import Op
 from ..oracle.number import Tier
 from ..oracle.pairs import Pair
 from ..oracle.plain import Plain
 from ..oracle.precise import Precise, precise
-from ..oracle.rows import Rows
 
 # NumPy reduces a short last axis slowly, so such rows are laid out column by column.
 SHORT_ROW = 48
@@ -41,38 +42,59 @@ class Measure:
 
 def widen(array: Array) -> Array:
     order = "F" if array.ndim == 2 and array.shape[1] <= SHORT_ROW else "C"
-    return array.astype(np.float64 if is_float(array) else array.dtype, order)  # type: ignore[call-overload,no-any-return]
+    return array.astype(np.float64 if is_float(array) else array.dtype, order, copy=False)  # type: ignore[call-overload,no-any-return]
 
 
 def fast_tier(format: Format) -> Tier:
     return Pair if format.name == "float64" else Plain
 
 
+class SpecialRows:
+    """The rows of logits with no finite maximum, or with NaN or +inf under a mask."""
+
+    def __init__(self, op: Op, case: Case) -> None:
+        self.forward = op.forward is None
+        self.seen = op.visible(case)
+        self.peak = self.seen.max(axis=1, keepdims=True)  # NaN outranks +inf
+        self.nan = np.isnan(self.peak)
+        self.found = np.zeros_like(self.nan)
+        for name in op.logit_names:
+            own = self.peak if case[name] is self.seen else case[name].max(axis=1, keepdims=True)
+            self.found |= ~np.isfinite(own) | ~np.isfinite(self.peak)
+            if name != "x":
+                self.nan |= np.isnan(own)
+
+    def for_table(self, flags: Array, table: Array) -> Array:
+        """A column of flags, for an output's rows."""
+        return flags if len(flags) == len(table) else np.full((len(table), 1), flags.any())
+
+    def budget(self, true: Array, budget: Array) -> Array:
+        """On these rows, only a forward op's infinities and its passing on of NaN are enforced."""
+        found = self.for_table(self.found, true)
+        if not self.forward:
+            return np.where(found, np.inf, budget)
+        required = self.for_table(self.nan, true) & np.isnan(true)
+        if true.shape == self.seen.shape:  # a masked entry may stay 0 beside a NaN
+            required &= self.seen != -np.inf
+        return np.where(required, 0.0, np.where(found & ~np.isinf(true), np.inf, budget))
+
+
 class Expectation:
     """Use under `np.errstate(all="ignore")`."""
 
-    def __init__(self, claim: Claim, rows: Rows, specials: Specials, format: Format) -> None:
-        self.claim, self.rows, self.format = claim, rows, format
+    def __init__(self, claim: Claim, rows: SpecialRows, precision: Precision) -> None:
+        self.claim, self.precision, self.format = claim, precision, precision.output
         self.true, self.budget = claim.value.rough, claim.budget
-        self.special = self._by_output_row(rows.special)
+        if np.isnan(self.true.max() + self.budget.max()):  # the formula has no value there
+            self.budget = np.where(np.isnan(self.true + self.budget), np.inf, self.budget)
+            self.budget = np.where(np.isinf(self.true), claim.budget, self.budget)
+        self.special = rows.for_table(rows.found, self.true)
         if self.special.any():
-            self._require(specials)
-
-    def _by_output_row(self, flags: Array) -> Array:
-        return flags if len(flags) == len(self.true) else np.full((len(self.true), 1), flags.any())
-
-    def _require(self, specials: Specials) -> None:
-        peak = self.rows.given_peak
-        for found, required in (
-            (peak == -np.inf, specials.empty),
-            (peak == np.inf, specials.infinite),
-            (np.isnan(peak), specials.nan),
-        ):
-            found = self._by_output_row(found)
-            self.true = np.where(found, np.nan if required is None else required, self.true)
-            self.budget = np.where(found, np.inf if required is None else 0.0, self.budget)
-        if self.true.shape == self.rows.given.shape:  # a masked entry may stay 0 beside a NaN
-            self.budget[np.isnan(peak) & (self.rows.given == -np.inf)] = np.inf
+            self.budget = rows.budget(self.true, self.budget)
+        self.peak = rows.peak
+        if len(self.peak) != len(self.true):
+            sizes = np.abs(self.peak[np.isfinite(self.peak)])
+            self.peak = np.full((len(self.true), 1), sizes.max(initial=0))
 
     @cached_property
     def spacing(self) -> Array:
@@ -89,8 +111,11 @@ class Expectation:
     @cached_property
     def doubt(self) -> Array | None:
         """A bound on the error that cancellation leaves in this tier's own values."""
-        terms = self.claim.terms
-        return None if terms is None else terms.rough * self.claim.value.epsilon
+        claim = self.claim
+        if claim.derived:  # the oracle obeys the same bound, in its own unit
+            share = claim.value.epsilon / self.precision.sums.unit
+            return np.where(np.isfinite(self.budget), self.budget, 0) * share
+        return None if claim.terms is None else claim.terms.rough * claim.value.epsilon
 
     def measure(self, got: Array) -> Measure:
         signed = self.claim.value.miss(got)
@@ -98,20 +123,20 @@ class Expectation:
         used = error / self.budget
         finite = np.isfinite(used.sum())
         if self.claim.shape:  # a NaN there is no verdict, but a NaN here must stay
-            np.fmax(used, self.claim.shape(signed), out=used, where=True if finite else used >= 0)
+            judged = True if finite and self.budget.max() < np.inf else used > 0
+            np.fmax(used, self.claim.shape(signed), out=used, where=judged)
         ulps = self._ulps(got, error)
         if self.special.any() or not finite:
             self._settle_nonfinite(got, error, ulps, used)
-        peak = self.rows.given_peak
-        if len(peak) != len(got):
-            peak = np.full((len(got), 1), np.abs(peak).max())
-        return Measure(got, self.true, error, ulps, used, self.budget, self.special, peak)
+        return Measure(got, self.true, error, ulps, used, self.budget, self.special, self.peak)
 
     def _ulps(self, got: Array, error: Array) -> Array:
         """Where the tier is in doubt, this is a lower bound."""
         if self.doubt is not None:
             error = np.maximum(error - self.doubt, 0)
         ulps: Array = error / self.spacing
+        if self.claim.derived:  # whose budget may be infinite, as the oracle's own error then is
+            return np.where(self.budget == np.inf, 0, ulps)
         if self.format.name == "float64" and self.spacing.min() < 2.0**-1000:
             fine = np.abs(self.claim.value.fine_miss(got, _SUBNORMAL_LIFT))
             tiny = np.maximum(error, self.spacing) < 2.0**-1000
@@ -130,8 +155,10 @@ class Expectation:
 
     def unsettled(self, measure: Measure) -> Array:
         """The rows whose ULP error this tier cannot give to a thousandth (of itself, if over 1)."""
+        if self.claim.gap is None:
+            return np.zeros(len(self.true), bool)
         doubt = self.doubt
-        risk = self.claim.value.underflow_risk(self.rows.gap.rough)
+        risk = self.claim.value.underflow_risk(self.claim.gap)
         if risk is not None and risk.any():
             # The budget allows for flushed subnormals, so a few subnormals are this part of it.
             doubt = risk * (self.budget * 2.0**-40) + (0 if doubt is None else doubt)
@@ -141,40 +168,37 @@ class Expectation:
         return np.asarray((vague & np.isfinite(self.budget) & ~self.special).any(axis=-1))
 
 
-def expect(op: Op, format: Format, grade: str, piece: Arrays, tier: Tier) -> list[Expectation]:
+def expect(op: Op, precision: Precision, case: Case, tier: Tier) -> list[Expectation]:
     """One expectation for each of the op's outputs."""
-    arguments = [widen(array) for array in piece]
-    rows = Rows(op.logits(tier, *arguments))
-    claims = op.claims(rows, Budget(rows, format, grade), *arguments)
-    return [Expectation(claim, rows, op.specials, format) for claim in claims]
+    case = case.with_arrays(**{name: widen(array) for name, array in case.arrays.items()})
+    claims = [each.as_result() for each in op.evaluate(Arithmetic(tier, precision), case.arrays)]
+    if check := op.second_check(case):
+        claims[0] = replace(claims[0], shape=check)
+    rows = SpecialRows(op, case)
+    return [Expectation(claim, rows, precision) for claim in claims]
 
 
-def expect_exactly(op: Op, format: Format, grade: str, piece: Arrays) -> list[Expectation]:
-    """Raise mpmath's precision until every value clears the bound on its own error."""
-    for precision in PRECISIONS:
-        expectations = expect(op, format, grade, piece, precise(precision))
-        if not any(cancelled(expectation).any() for expectation in expectations):
+def expect_exactly(
+    op: Op, precision: Precision, case: Case, derived_too: bool = False
+) -> Sequence[Expectation]:
+    """Raise mpmath's precision until every value clears the bound on its own error.
+
+    The first precision is far inside any derived budget, which is all that a verdict needs.
+    """
+    for bits in PRECISIONS:
+        expectations = expect(op, precision, case, precise(bits))
+        doubted = (each for each in expectations if derived_too or not each.claim.derived)
+        if not any(cancelled(expectation).any() for expectation in doubted):
             break
     return expectations
 
 
 def cancelled(expectation: Expectation) -> Array:
     value, terms = expectation.claim.value, expectation.claim.terms
+    known = np.isfinite(expectation.true) & np.isfinite(expectation.budget)
+    if expectation.claim.derived:
+        sizes = np.where(known, expectation.budget, 0)
+        terms = value.like(sizes) * (1 / expectation.precision.sums.unit)
     if isinstance(value, Precise) and isinstance(terms, Precise):
         return np.asarray(value.unsettled(terms, EXACT_BITS) & np.isfinite(expectation.true))
     return np.zeros(expectation.true.shape, bool)
-
-
-class Outputs:
-    """A kernel's outputs, handed out in the order in which the pieces are judged."""
-
-    def __init__(self, values: Sequence[Array]) -> None:
-        self.flat = [np.ravel(value) for value in values]
-        self.taken = [0] * len(values)
-
-    def next_tables(self, expectations: Sequence[Expectation]) -> Iterator[Array]:
-        for output, expectation in enumerate(expectations):
-            start = self.taken[output]
-            self.taken[output] += expectation.true.size
-            table = self.flat[output][start : self.taken[output]]
-            yield widen(table.reshape(expectation.true.shape))

@@ -2,21 +2,30 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
 import numpy as np
 
-from ..core.dtypes import Array, Format
-from ..ops.op import Arrays, Op, row_blocks
+from ..core.dtypes import Array, Format, count_runs, format_of
+from ..formula.precision import Precision
+from ..ops.case import Case
+from ..ops.op import Op
 from ..oracle.pairs import Pair
-from .expectation import Expectation, Measure, Outputs, expect, expect_exactly, fast_tier
+from .expectation import Expectation, Measure, expect, expect_exactly, fast_tier, widen
 
 # screen: the fast tier alone. Its verdicts are sure; its ULP errors are lower bounds where a
 #     result cancels.
 # settle: pass the rows that a tier cannot settle on to the next.
 # confirm: mpmath alone.
 Depth = Literal["screen", "settle", "confirm"]
+Expect = Callable[[Precision, Case], Sequence[Expectation]]
+
+# Elements judged at once: enough to outweigh NumPy's cost per call, yet within the cache.
+BLOCK = 2**16
+# Runs of equal values in a case that cannot be cut by rows. With more, a matrix product would take
+# mpmath minutes, so double-double confirms it.
+MOST_FOR_MPMATH = 2**13
 
 
 @functools.cache
@@ -31,60 +40,94 @@ class Judge:
     op: Op
     format: Format
     grade: str
+    inside: str | None = None
 
     def pieces(
-        self, arguments: Arrays, results: Sequence[Sequence[Array]], depth: Depth = "screen"
+        self, case: Case, results: Sequence[Sequence[Array]], depth: Depth = "screen"
     ) -> Iterator[list[Measure]]:
-        """For each piece, one measure for each kernel's result. They share the reference."""
+        """For each piece, one measure for each kernel's result. They share the reference.
+
+        A measure has a row for each of the piece's; under a pooled op, one flat row.
+        """
         _keep_temporaries_on_the_heap()
-        outputs = [Outputs(values) for values in results]
-        # mpmath is quickest on everything at once, as it then sees each distinct value once.
-        together = depth == "confirm" and self.op.pieces is row_blocks
-        for piece in [arguments] if together else self.op.pieces(*arguments):
+        first, *later = self._tiers(case, depth)
+        precisions = [self._precision(values) for values in results]
+        for rows in self._blocks(case, depth):
+            piece, outputs = case, results
+            if rows:
+                piece = Case(case.roles, {name: array[rows] for name, array in case.arrays.items()})
+                outputs = [[values[0].reshape(case.rows, -1)[rows]] for values in results]
             with np.errstate(all="ignore"):
-                first, *later = self._tiers(depth)
-                expected = first(piece)
+                expected = {precision: first(precision, piece) for precision in set(precisions)}
                 measures = [
-                    self._measure(piece, expected, list(output.next_tables(expected)), later)
-                    for output in outputs
+                    self._measure(piece, expected[precision], values, later)
+                    for precision, values in zip(precisions, outputs, strict=True)
                 ]
             yield measures
 
-    def measure(self, arguments: Arrays, values: Sequence[Array], depth: Depth) -> Measure:
-        return _join([measure for (measure,) in self.pieces(arguments, [values], depth)])
+    def measure(self, case: Case, values: Sequence[Array], depth: Depth) -> Measure:
+        return _join([measure for (measure,) in self.pieces(case, [values], depth)])
 
-    def _tiers(self, depth: Depth) -> Sequence[Callable[[Arrays], list[Expectation]]]:
-        exact = functools.partial(expect_exactly, self.op, self.format, self.grade)
+    def _precision(self, values: Sequence[Array]) -> Precision:
+        """Under `inside`, a result that comes back wider than the inputs is held to its width."""
+        precision = Precision.of(self.format, self.grade, self.inside)
+        returned = min((format_of(value.dtype) for value in values), key=lambda f: f.precision)
+        if self.inside and returned.precision >= precision.steps.precision:
+            return replace(precision, output=precision.steps)
+        return precision
+
+    def _blocks(self, case: Case, depth: Depth) -> Sequence[slice | None]:
+        # mpmath is quickest on everything at once, as it then sees each distinct value once.
+        if self.op.pooled or depth == "confirm":
+            return [None]
+        count = min(case.rows, max(1, round(case.rows * case.n / BLOCK)))
+        step = -(-case.rows // count)
+        return [slice(start, start + step) for start in range(0, case.rows, step)]
+
+    def _tiers(self, case: Case, depth: Depth) -> Sequence[Expect]:
+        exact = functools.partial(expect_exactly, self.op)
         fast = [
-            functools.partial(expect, self.op, self.format, self.grade, tier=tier)
+            functools.partial(expect, self.op, tier=tier)
             for tier in dict.fromkeys((fast_tier(self.format), Pair))
         ]
-        return {"screen": [fast[0]], "settle": [*fast, exact], "confirm": [exact]}[depth]
+        if depth != "confirm":
+            return [*fast, exact] if depth == "settle" else fast[:1]
+        large = self.op.pooled and sum(map(count_runs, case.arguments)) > MOST_FOR_MPMATH
+        return fast[-1:] if large else [exact]
 
     def _measure(
         self,
-        piece: Arrays,
-        expected: list[Expectation],
-        tables: list[Array],
-        later: Sequence[Callable[[Arrays], list[Expectation]]],
+        piece: Case,
+        expected: Sequence[Expectation],
+        values: Sequence[Array],
+        later: Sequence[Expect],
     ) -> Measure:
+        tables = [
+            widen(value.reshape(each.true.shape))
+            for each, value in zip(expected, values, strict=True)
+        ]
         measures = [each.measure(table) for each, table in zip(expected, tables, strict=True)]
-        vague = [each.unsettled(m) for each, m in zip(expected, measures, strict=True) if later]
-        if any(rows.any() for rows in vague):
-            if self.op.pieces is not row_blocks:
-                return self._measure(piece, later[0](piece), tables, later[1:])
-            piece = tuple(array[vague[0]] for array in piece)
-            finer = self._measure(piece, later[0](piece), [tables[0][vague[0]]], later[1:])
+        if self.op.pooled:
+            return _flat(measures)
+        (measure,), (only,) = measures, expected
+        if later and (vague := only.unsettled(measure)).any():
+            piece = piece.take("rows", np.flatnonzero(vague))
+            finer = later[0](only.precision, piece)
+            settled = self._measure(piece, finer, [tables[0][vague]], later[1:])
             for name in ("error", "ulps", "used"):
-                getattr(measures[0], name)[vague[0]] = getattr(finer, name)
-        if len(measures) == 1:
-            return measures[0]
-        # Several outputs make one flat row. Such an op has no special rows.
-        flat = {
-            field.name: np.concatenate([getattr(m, field.name).ravel() for m in measures])[None]
-            for field in fields(Measure)
-        }
-        return Measure(**flat | {name: flat[name][:, :1] for name in ("special", "peak")})
+                getattr(measure, name)[vague] = getattr(settled, name)
+        return measure
+
+
+def _flat(measures: Sequence[Measure]) -> Measure:
+    flat = {
+        field.name: np.concatenate([getattr(each, field.name).ravel() for each in measures])[None]
+        for field in fields(Measure)
+    }
+    sizes = np.abs(flat["peak"])
+    flat["peak"] = np.where(np.isfinite(sizes), sizes, 0).max(axis=1, keepdims=True)
+    flat["special"] = flat["special"].max(axis=1, keepdims=True)
+    return Measure(**flat)
 
 
 def _join(measures: Sequence[Measure]) -> Measure:

@@ -1,145 +1,258 @@
-"""Scaled dot-product attention, with q, k and v built to expose the softmax inside it.
+"""Scaled dot-product attention: plain, with a mask, and with a bias.
 
-Each query is 8 times a unit vector, so its true scores are one column of k, which holds a row of
-logits. v is one-hot by key, so each output is a sum of probabilities.
+Its `rows` are the queries, and `n` counts the keys.
 """
 
-import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
+from .. import formula as f
 from ..core.dtypes import Array, Format, wide
-from ..oracle.number import Number, Tier
-from ..oracle.rows import Rows
-from .budget import Budget, row_sum
+from ..core.errors import UsageError
+from ..formula import Bounded
+from . import attention_inputs
 from .case import Case
-from .op import Arrays, Claim, Op
+from .draw import Draw
+from .op import OPS, Op, Sampler, Sizes, capped
+from .roles import Bias, Mask, Role, Values, scaled_down
 
-HEAD_SIZE = 64
-QUERY_LENGTH = 8.0  # the square root of the head size, which the default scale divides out
+SCORES = "batch query_heads rows n"
 # However its scores move, a row of probabilities adds up to 1. This is far above any rounding.
 MASS_ALLOWANCE = 0.25
+SCORES_AT_ONCE = 2**17  # each takes some thirty float64 values to judge
+LONGEST, LONGEST_SQUARE = 8193, 1025  # keys in a sweep
+# A kernel that rescales lazily lets its weights grow to this before it does.
+LAZY_WEIGHT = 256
 
 
-def attention(rows: Rows, budget: Budget, q: Array, k: Array, v: Array) -> list[Claim]:
-    # Sound kernels scale in different ways, and a dot product of several terms rounds once each.
-    roundings = 6 + 2 * np.count_nonzero(q, axis=1)[:, None]
-    reach = np.abs(q) @ np.abs(k).T / np.sqrt(q.shape[1])
-    moves = np.where(np.isinf(rows.given), 0, roundings * budget.sum_unit * reach)
-    slip = np.minimum(1, budget.grown(moves + budget.spread(moves)))
-    slip += budget.probability() + budget.floor
-
-    size = np.abs(v)
-    terms = rows.p.size() @ size
-    rounding = budget.last + 2 * np.count_nonzero(v, axis=0) * budget.sum_unit
-    allowed = slip @ size + rounding * terms.rough + budget.floor
-
-    def mass(error: Array) -> Array:
-        worst = np.abs(error) == np.abs(error).max(axis=-1, keepdims=True)
-        return np.where(worst, np.abs(row_sum(error)) / MASS_ALLOWANCE, 0)
-
-    one_hot = v.min() >= 0 and (row_sum(v) == 1).all()
-    # The oracle's own rounding of a dot product is amplified by its size.
-    gain = 1 + (roundings > 8) * reach.max(axis=1, keepdims=True)
-    return [Claim(rows.p @ v, allowed, terms * gain, shape=mass if one_hot else None)]
+def seen(queries: int, keys: int, window: int | None, align: str) -> Array:
+    """Which keys each query sees under a causal mask."""
+    offset = keys - queries if align == "bottom-right" else 0
+    visible = np.tri(queries, keys, offset, dtype=bool)
+    if window and window < queries + keys:
+        visible &= ~np.tri(queries, keys, offset - window, dtype=bool)
+    return visible
 
 
-def _scores(tier: Tier, q: Array, k: Array, v: Array, causal: bool = False) -> Number:
-    products = (tier(k) @ q.T).transposed()
-    scores = products * products.like(float(q.shape[1])).sqrt().reciprocal()
-    return scores.where(~np.tri(len(q), len(k), dtype=bool), -np.inf) if causal else scores
+def _attention(
+    q: Bounded,
+    k: Bounded,
+    v: Bounded,
+    added: Bounded | Array | None = None,  # a bias, or a mask
+    *,
+    causal: bool = False,
+    head_size: int = 64,
+    scale: float | None = None,
+    softcap: float | None = None,
+    window: int | None = None,
+    group: int = 1,
+    align: str = "top-left",
+    layout: str = "bhsd",
+) -> Bounded:
+    """`head_size` and `group` are for the search; here the arrays show them."""
+    if layout == "bshd":
+        q, k, v = (each.swapaxes(1, 2) for each in (q, k, v))
+    batch, query_heads, queries, d = q.shape
+    _, heads, keys, _ = k.shape
+    # The query heads of a group get an axis of their own, along which k and v broadcast.
+    grouped = (batch, heads, query_heads // heads, queries)
+    q = q.reshape((*grouped, d))
+    k, v = (each.reshape((batch, heads, 1, *each.shape[2:])) for each in (k, v))
+    added = None if added is None else added.reshape((*grouped, keys))
+    visible = seen(queries, keys, window, align) if causal else None
+    tier = q.arithmetic.tier
+    factor = scale or q.arithmetic.constant(tier(np.array(float(d))).sqrt().reciprocal())
+
+    def outputs(rows: slice) -> Bounded:
+        whole = rows.stop - rows.start >= queries
+        scores = (q if whole else q[..., rows, :]) @ k.mT * factor
+        if softcap:
+            scores = capped(scores, softcap)
+        if isinstance(added, Bounded):
+            scores = scores + added[..., rows, :]
+        elif added is not None:
+            scores = f.where(added[..., rows, :], scores, -np.inf)
+        if visible is not None:
+            scores = f.where(visible[rows], scores, -np.inf)
+        return f.softmax(scores) @ v
+
+    # A gradient keeps every step anyway, so pieces would not save it any memory.
+    step = queries if q.tracked else max(1, SCORES_AT_ONCE // (batch * query_heads * keys))
+    pieces = [outputs(slice(start, start + step)) for start in range(0, queries, step)]
+    result = f.concatenate(pieces, axis=-2).reshape((batch, query_heads, queries, v.shape[-1]))
+    return result.swapaxes(1, 2) if layout == "bshd" else result
 
 
-def _heads(*arguments: Array) -> Iterator[Arrays]:
-    return zip(*(array.reshape(-1, *array.shape[-2:]) for array in arguments), strict=True)
+class Attention(Op):
+    """It works on arrays of (batch, heads, length, d), and turns them to and from the layout."""
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        return self.defaults | dict(self.params)
+
+    def given(self, params: Mapping[str, Any]) -> Op:
+        if self.forward:
+            return super().given(params)
+        values = self.defaults | dict(params)
+        for name in ("window", "align"):
+            if name in params and not values["causal"]:
+                raise UsageError(f"The parameter {name} applies to a causal mask; pass --causal.")
+
+        def laid(axes: str) -> str:
+            batch, heads, length, last = axes.split()
+            turned = values["layout"] == "bshd" and axes != SCORES
+            return " ".join((batch, length, heads, last)) if turned else axes
+
+        # From the top left, a query sees no more keys than there are queries before it.
+        square = values["causal"] and values["align"] == "top-left"
+        switches = {"is_causal": values["causal"], "enable_gqa": values["group"] > 1}
+        return replace(
+            self,
+            params=params,
+            roles={
+                name: replace(role, names=laid(role.names), group=values["group"])
+                for name, role in self.roles.items()
+            },
+            returns={"y": laid(self.returns["y"])},
+            keywords={name: True for name, wanted in switches.items() if wanted},
+            longest=LONGEST_SQUARE if square else LONGEST,
+        )
+
+    def turned(self, array: Array) -> Array:
+        """q, k or v, from (batch, heads, length, d) to the layout, or back."""
+        bshd = self.values["layout"] == "bshd"
+        return np.ascontiguousarray(array.swapaxes(1, 2)) if bshd else array
+
+    def _scale(self, d: int) -> float:
+        return float(self.values["scale"] or d**-0.5)
+
+    def _full(self, sizes: Sizes) -> dict[str, int]:
+        full = {"batch": 1, "heads": 1, "d": self.values["head_size"], **sizes}
+        return full | {"query_heads": full["heads"] * self.values["group"]}
+
+    def holding(self, x: Array, sizes: Sizes) -> dict[str, Array]:
+        full = self._full({"rows": len(x), **sizes})
+        shape = tuple(full[axis] for axis in ("batch", "query_heads", "rows"))
+        scores = np.resize(wide(x), (*shape, x.shape[1]))
+        masked = scores == -np.inf
+        # Without an argument for it, a mask can only be a very low score.
+        scores[masked] = 0 if self.masks else -np.finfo(np.float64).max
+        q, k, v = attention_inputs.one_hot(
+            scores, full["heads"], full["d"], self._scale(full["d"]), x.dtype
+        )
+        arrays = {"q": self.turned(q), "k": self.turned(k), "v": self.turned(v)}
+        if masked.any() and "keep" in self.roles:
+            arrays["keep"] = ~masked
+        if masked.any() and "bias" in self.roles:
+            arrays["bias"] = np.where(masked, -np.inf, 0).astype(x.dtype)
+        return arrays
+
+    def logits(self, case: Case) -> Array:
+        q, k = (wide(self.turned(case[name])) for name in "qk")
+        by_head = q.reshape(*k.shape[:2], -1, q.shape[-1]) * self._scale(q.shape[-1])
+        return np.asarray(by_head @ k.swapaxes(-1, -2)).reshape(-1, case.n)
+
+    def hidden(self, case: Case) -> Array | None:
+        hidden = super().hidden(case)
+        if not self.values["causal"]:
+            return hidden
+        sizes = case.sizes
+        future = ~seen(case.rows, case.n, self.values["window"], self.values["align"])
+        future = np.tile(future, (sizes["batch"] * sizes["query_heads"], 1))
+        return future if hidden is None else future | hidden
+
+    @property
+    def hides_later_keys(self) -> bool:
+        return bool(self.values["causal"] and self.values["align"] == "top-left")
+
+    def second_check(self, case: Case) -> Callable[[Array], Array] | None:
+        """Under one-hot values, each row of the output is a distribution."""
+        v = case["v"]
+        if self.forward or v.min() < 0 or (v.sum(axis=-1, dtype=np.float64) != 1).any():
+            return None
+
+        def mass(error: Array) -> Array:
+            worst = np.abs(error) == np.abs(error).max(axis=-1, keepdims=True)
+            return np.where(worst, np.abs(error.sum(axis=-1, keepdims=True)) / MASS_ALLOWANCE, 0)
+
+        return mass
+
+    @property
+    def fixed_axes(self) -> tuple[str, ...]:
+        return ("query_heads", "d", "dv")
+
+    @property
+    def swept_sizes(self) -> Sequence[Sizes]:
+        return [self._full(sizes) for sizes in attention_inputs.swept_sizes(self.values)]
+
+    @property
+    def samplers(self) -> Mapping[str, Sampler]:
+        return {name: partial(self._sampled, make) for name, make in attention_inputs.DENSE.items()}
+
+    def _sampled(self, make: attention_inputs.Dense, draw: Draw, sizes: Sizes) -> Case:
+        d = sizes["d"]
+        queries = (sizes["batch"], sizes["query_heads"], sizes["rows"])
+        keys = (sizes["batch"], sizes["heads"], sizes["n"])
+        q, k, v = make(*(replace(draw, rows=math.prod(each), n=d) for each in (queries, keys)))
+        # The samplers aim at the default scale.
+        q = q * (d**-0.5 / self._scale(d))
+        arrays = {
+            name: self.turned(draw.format.saturate(array).reshape(*shape, d))
+            for name, array, shape in (("q", q, queries), ("k", k, keys), ("v", v, keys))
+        }
+        return self.completed(draw, arrays)
+
+    def fit(self, format: Format, case: Case, max_abs: float | None) -> Case:
+        room = format.accumulator.largest / 16
+        q = format.saturate(wide(case["q"]), room / case.sizes["d"])
+        scale, reach = self._scale(q.shape[-1]), max(1.0, np.abs(wide(q)).sum(axis=-1).max())
+        score = min(format.largest / 2, room, max_abs or room)
+        fitted = {
+            "q": q,
+            "k": format.saturate(wide(case["k"]), min(score / scale, room) / reach),
+            "v": format.saturate(wide(case["v"]), room / LAZY_WEIGHT / case.n),
+        }
+        if self.forward:
+            # Kernels round the gradient of the scores to the dtype, so it must fit there.
+            largest_v = max(1.0, np.abs(wide(fitted["v"])).max())
+            sizes = np.abs(wide(case["g"])) * (largest_v / min(format.largest / 4, room))
+            fitted["g"] = scaled_down(format, case["g"], sizes.sum(axis=-1, keepdims=True))
+        return case.with_arrays(**fitted)
+
+    def check(self, case: Case) -> None:
+        sizes = case.sizes
+        if sizes["query_heads"] % sizes["heads"]:
+            raise UsageError(
+                f"q has {sizes['query_heads']} heads, which is no multiple of k's {sizes['heads']}."
+            )
 
 
-def _by_head(x: Array) -> Array:
-    """(batch, heads, queries, keys), with the batch and heads set by the number of rows."""
-    batch, heads = next(
-        shape for shape in ((2, 3), (1, 2), (3, 1), (1, 1)) if len(x) % (shape[0] * shape[1]) == 0
+def _define(name: str, **added: Role) -> None:
+    roles = {
+        "q": Values("batch query_heads rows d"),
+        "k": Values("batch heads n d"),
+        "v": Values("batch heads n dv"),
+    }
+    OPS[name] = Attention(
+        name,
+        _attention,
+        roles | added,
+        {"y": "batch query_heads rows dv"},
+        by=("q", "k", "v"),
+        masks=bool(added),
+        nan=False,
+        domain="q, k or v not finite; scaled scores over half of the dtype's largest value",
+        longest=LONGEST,
+        height=lambda rows, n: min(rows, 33),
+        effort=8,
     )
-    if len(x) <= 3:
-        batch = heads = 1
-    return x.reshape(batch, heads, -1, x.shape[1])
 
 
-def _columns(queries: int) -> Array:
-    """The column of k that each query reads. Past 64 queries, neighbours share one."""
-    return np.asarray(np.arange(queries) * min(queries, HEAD_SIZE) // queries)
-
-
-def _arguments(x: Array) -> Arrays:
-    scores = _by_head(x)
-    *leading, queries, keys = scores.shape
-    q, k, v = (np.zeros((*leading, count, HEAD_SIZE), x.dtype) for count in (queries, keys, keys))
-    q[..., np.arange(queries), _columns(queries)] = QUERY_LENGTH
-    k[..., _columns(queries)] = scores.swapaxes(-1, -2)
-    # Each head turns its values a step further, so that it cannot borrow another's.
-    for turn, head in enumerate(v.reshape(-1, keys, HEAD_SIZE)):
-        head[np.arange(keys), (np.arange(keys) + turn) % HEAD_SIZE] = 1
-    return q, k, v
-
-
-def _parts(q: Array, k: Array, v: Array) -> Arrays:
-    return (k[..., _columns(q.shape[-2])].swapaxes(-1, -2).reshape(-1, k.shape[-2]),)
-
-
-def _recipe(case: Case) -> str:
-    batch, heads, queries, keys = _by_head(case.x).shape
-    return f"""\
-eye = np.eye(64, dtype=scores.dtype)
-columns = np.arange({queries}) * {min(queries, 64)} // {queries}
-q = np.tile(8 * eye[columns], ({batch}, {heads}, 1, 1))
-k = np.zeros(({batch}, {heads}, {keys}, 64), scores.dtype)
-k[..., columns] = scores.reshape({batch}, {heads}, {queries}, {keys}).swapaxes(2, 3)
-v = eye[(np.arange({keys}) + np.arange({batch * heads}).reshape({batch}, {heads}, 1)) % 64]"""
-
-
-def _future(case: Case) -> Array:
-    queries = _by_head(case.x).shape[2]
-    return np.asarray(np.arange(case.n) > np.arange(case.rows)[:, None] % queries)
-
-
-def _fit(format: Format, case: Case) -> Case:
-    scores = _by_head(format.saturate(wide(case.x), format.largest / 2 / QUERY_LENGTH))
-    columns = _columns(scores.shape[2])
-    repeated = scores[..., np.searchsorted(columns, columns, "right") - 1, :]
-    return case.with_part(0, repeated.reshape(case.x.shape))
-
-
-def _height(rows: int, n: int) -> int:
-    """Square, tall and wide score matrices, in one head and in several."""
-    if n > 513:
-        return 7
-    return (n, 6 * n, 2 * n + 2, 131, 3 * n)[n % 5] if n <= 65 else n
-
-
-ATTENTION = Op(
-    "attention",
-    attention,
-    grades=("stable",),
-    fit=_fit,
-    domain="q or k not finite, |q·k| over half of the dtype's largest value, a head size other "
-    "than 64, and dense q or v",
-    finite=True,
-    longest=8193,
-    height=_height,
-    given_rows=HEAD_SIZE,
-    arguments=_arguments,
-    parts=_parts,
-    recipe=_recipe,
-    logits=_scores,
-    pieces=_heads,
-)
-# A causal query sees no more keys than there are queries, so long rows cost their square.
-CAUSAL = replace(
-    ATTENTION,
-    logits=functools.partial(_scores, causal=True),
-    hidden=_future,
-    longest=1025,
-    height=lambda rows, n: min(n, 2**22 // n) if n > 513 else _height(rows, n),
-)
-OPS = (replace(ATTENTION, causal=CAUSAL),)
+_define("attention")
+_define("masked_attention", keep=Mask(SCORES))
+_define("biased_attention", bias=Bias(SCORES))

@@ -1,7 +1,8 @@
 """What the formulas need from an array of numbers, whatever its precision."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Literal, Self, TypeAlias
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from ..core.dtypes import Array
 
 Tier: TypeAlias = "Callable[[Array], Number]"  # takes float64 values exactly
+TERMS_AT_ONCE = 2**16  # of a matrix product, so that they stay in the cache
 
 
 class Index:
@@ -42,6 +44,10 @@ class Number(ABC):
     def rough(self) -> Array:
         """The nearest float64 values. Not a copy."""
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rough.shape
+
     @abstractmethod
     def miss(self, got: Array) -> Array:
         """got − self, rounded only after the subtraction."""
@@ -57,6 +63,10 @@ class Number(ABC):
     @abstractmethod
     def view(self, select: Callable[[Array], Array]) -> Self:
         """Index, reshape or transpose."""
+
+    @abstractmethod
+    def joined(self, others: Sequence[Self], axis: int) -> Self:
+        """This array and the others, end to end."""
 
     @abstractmethod
     def where(self, mask: Array, other: "Self | Array | float") -> Self:
@@ -92,6 +102,15 @@ class Number(ABC):
     def log1p(self) -> Self: ...
 
     @abstractmethod
+    def log(self) -> Self: ...
+
+    @abstractmethod
+    def exp(self) -> Self: ...
+
+    @abstractmethod
+    def tanh(self) -> Self: ...
+
+    @abstractmethod
     def decay(self) -> Self:
         """exp(−self), lifted clear of underflow by a factor that `lowered` removes."""
 
@@ -109,12 +128,44 @@ class Number(ABC):
     def at(self, index: Index) -> Self:
         return self.view(index.of)
 
+    def reshape(self, shape: tuple[int, ...]) -> Self:
+        return self if shape == self.shape else self.view(lambda array: array.reshape(shape))
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> Self:
+        return self.view(lambda array: np.broadcast_to(array, shape))
+
     def transposed(self) -> Self:
         return self.view(np.transpose)
 
-    def __matmul__(self, matrix: Array) -> Self:
-        """Multiply by the nonzero entries alone, since attention's matrices are one-hot."""
-        depth = max(1, int(np.count_nonzero(matrix, axis=0).max()))
-        used = np.argsort(matrix.T == 0, axis=1, kind="stable")[:, :depth]
-        terms = self.view(lambda array: array[:, used]) * np.take_along_axis(matrix.T, used, 1)
-        return terms.total().view(lambda array: array[..., 0])
+    @property
+    def nonzero(self) -> Array:
+        return np.asarray(self.rough != 0)
+
+    def __matmul__(self, other: Self) -> Self:
+        """A product of matrices, or of stacks of them that broadcast."""
+        stack = np.broadcast_shapes(self.shape[:-2], other.shape[:-2])
+        left, right = (each.broadcast_to((*stack, *each.shape[-2:])) for each in (self, other))
+        first, *rest = (
+            left.view(itemgetter(at)).product(right.view(itemgetter(at)))
+            for at in np.ndindex(stack)
+        )
+        return first.joined(rest, 0).reshape((*stack, self.shape[-2], other.shape[-1]))
+
+    def product(self, other: Self) -> Self:
+        """Of two matrices, by the nonzero entries of the sparser one alone."""
+        by_row, by_column = depths(self, other)
+        if by_row < by_column:
+            return other.transposed().product(self.transposed()).transposed()
+        used = np.argsort(~other.nonzero.T, axis=1, kind="stable")[:, :by_column]
+        factors = other.view(lambda array: np.take_along_axis(array.T, used, 1))
+        step = max(1, TERMS_AT_ONCE // used.size)
+        first, *rest = (
+            (self.view(itemgetter((slice(start, start + step), used))) * factors).total()
+            for start in range(0, self.shape[0], step)
+        )
+        return first.joined(rest, 0).view(itemgetter((..., 0)))
+
+
+def depths(left: Number, right: Number) -> tuple[int, int]:
+    """The most nonzero entries in a row of one matrix, and in a column of the other."""
+    return max(1, left.nonzero.sum(axis=1).max()), max(1, right.nonzero.sum(axis=0).max())

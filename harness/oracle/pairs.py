@@ -5,13 +5,14 @@ The exact sum and product are Knuth's and Dekker's, and exp follows Tang's table
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import Context, Decimal
+from operator import itemgetter
 
 import numpy as np
 
 from ..core.dtypes import Array
-from .number import Index, Number
+from .number import TERMS_AT_ONCE, Index, Number, depths
 from .plain import Plain
 
 # Exponentials are carried 2**300 too large, so that both halves of a subnormal result are normal.
@@ -19,6 +20,9 @@ LIFT_BITS = 300
 WIDEST_GAP = 850.0  # exp(−850) is 2**-152 of the smallest subnormal
 TABLE_BITS = 10
 SERIES_BELOW = 2.0**-8  # log1p: below this the series is the more accurate, above it Newton's step
+SPARSE = 4  # a matrix product of this few terms is quicker term by term
+# A product's terms that were split inexactly may weigh this much, or it is redone term by term.
+INEXACT_SHARE = 2.0**-10
 _ZERO = np.zeros(())
 
 
@@ -27,7 +31,8 @@ class Pair(Number):
     summing = 2.0**-10
 
     def __init__(self, high: Array, low: Array = _ZERO, lifted: "Pair | None" = None) -> None:
-        self.high, self.low, self.lifted = high, low, lifted
+        self.high: Array = np.asarray(high)
+        self.low, self.lifted = low, lifted
 
     @property
     def rough(self) -> Array:
@@ -53,6 +58,11 @@ class Pair(Number):
 
     def view(self, select: Callable[[Array], Array]) -> "Pair":
         return Pair(select(self.high), _ZERO if self.low is _ZERO else select(self.low))
+
+    def joined(self, others: Sequence["Pair"], axis: int) -> "Pair":
+        pairs = (self, *others)
+        lows = [np.broadcast_to(each.low, each.shape) for each in pairs]
+        return Pair(np.concatenate([each.high for each in pairs], axis), np.concatenate(lows, axis))
 
     def where(self, mask: Array, other: "Pair | Array | float") -> "Pair":
         other = self.like(other)
@@ -97,7 +107,7 @@ class Pair(Number):
         return _guarded(high, low, self.high * other.high)
 
     def like(self, values: "Pair | Array | float") -> "Pair":
-        return values if isinstance(values, Pair) else Pair(np.atleast_2d(values).astype(float))
+        return values if isinstance(values, Pair) else Pair(np.asarray(values, np.float64))
 
     def reciprocal(self) -> "Pair":
         guess = 1 / self.high
@@ -108,15 +118,54 @@ class Pair(Number):
         return guess + Pair((self - guess * guess).high / (2 * guess.high))
 
     def log1p(self) -> "Pair":
-        guess = Pair(np.log1p(self.high))
-        newton = guess - (guess.decay().lowered() * (self + 1.0)).miss(np.ones(()))
-        small = self.high < SERIES_BELOW
+        newton = (self + 1.0).log()
+        small = np.abs(self.high) < SERIES_BELOW
         if not small.any():
             return newton
         cubic = self.high**3 * np.polyval(
             [(-1) ** (k + 1) / k for k in range(10, 2, -1)], self.high
         )
         return newton.where(small, self - self * self * 0.5 + cubic)
+
+    def log(self) -> "Pair":
+        """One step of Newton's method on the significand, and the exponent times ln 2."""
+        exponent = np.frexp(self.high)[1] - 1
+        significand = Pair(np.ldexp(self.high, -exponent), np.ldexp(self.low, -exponent))
+        guess = Pair(np.log(significand.high))
+        newton = guess - (guess.decay().lowered() * significand).miss(np.ones(()))
+        _, _, (step_head, step_tail) = _tables()
+        steps = exponent * 2.0**TABLE_BITS
+        return newton + Pair(*_exact_sum(steps * step_head, steps * step_tail))
+
+    def exp(self) -> "Pair":
+        positive = self.high > 0
+        lifted = (-self).where(positive, self).decay()
+        if not positive.any():
+            return lifted.lowered()
+        return lifted.lowered().where(positive, lifted.reciprocal() * 2.0**LIFT_BITS)
+
+    def tanh(self) -> "Pair":
+        sign: Array = np.sign(self.high)
+        decayed = (self * (2 * sign)).decay().lowered()
+        return (-decayed + 1.0) * (decayed + 1.0).reciprocal() * sign
+
+    def product(self, other: "Pair") -> "Pair":
+        """Split off leading parts so short that they multiply and add exactly, after Ozaki."""
+        if min(depths(self, other)) <= SPARSE:
+            return super().product(other)
+        bits = (52 - self.shape[1].bit_length()) // 2
+        left, right = _on_grid(self.high, bits, 1), _on_grid(other.high, bits, 0)
+        left_rest, right_rest = self.high - left + self.low, other.high - right + other.low
+        high, low = _exact_sum(left @ right, left @ right_rest + left_rest @ other.high)
+        inexact = np.abs(left) @ np.abs(right_rest) + np.abs(left_rest) @ np.abs(other.high)
+        poor = np.argwhere(inexact > INEXACT_SHARE * (np.abs(self.high) @ np.abs(other.high)))
+        step = max(1, TERMS_AT_ONCE // self.shape[1])
+        for start in range(0, len(poor), step):
+            rows, columns = poor[start : start + step].T
+            terms = self.view(itemgetter(rows)) * other.transposed().view(itemgetter(columns))
+            total = terms.total()
+            high[rows, columns], low[rows, columns] = total.high[:, 0], total.low[:, 0]
+        return _guarded(high, low, high)
 
     def decay(self) -> "Pair":
         """Split the exponent into a multiple of ln 2 / 1024, to look up, and a remainder."""
@@ -186,8 +235,8 @@ def _guarded(high: Array, low: Array, plain: Array) -> Pair:
 
 def _exact_sum(first: Array, second: Array) -> tuple[Array, Array]:
     total = first + second
-    from_second = total - first
-    error = total - from_second
+    from_second = np.asarray(total - first)
+    error = np.asarray(total - from_second)
     np.subtract(first, error, out=error)
     np.subtract(second, from_second, out=from_second)
     error += from_second
@@ -199,6 +248,12 @@ def _ordered_sum(larger: Array, smaller: Array) -> tuple[Array, Array]:
     error = larger - total
     error += smaller
     return total, error
+
+
+def _on_grid(matrix: Array, bits: int, axis: int) -> Array:
+    """Rounded to this many bits of the largest entry along the axis."""
+    step = np.frexp(np.abs(matrix).max(axis=axis, keepdims=True))[1] - bits
+    return np.asarray(np.ldexp(np.trunc(np.ldexp(matrix, -step)), step))
 
 
 def _head(values: Array) -> Array:

@@ -1,6 +1,6 @@
 """The float64 tier, which has 29 bits to spare over float32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -17,17 +17,20 @@ class Plain(Number):
     summing = 2.0**-2
 
     def __init__(self, values: Array) -> None:
-        self.values = values
+        self.values: Array = np.asarray(values)
 
     @property
     def rough(self) -> Array:
         return self.values
 
     def miss(self, got: Array) -> Array:
-        return np.subtract(got, self.values)
+        return np.asarray(got - self.values)
 
     def view(self, select: Callable[[Array], Array]) -> "Plain":
         return Plain(select(self.values))
+
+    def joined(self, others: Sequence["Plain"], axis: int) -> "Plain":
+        return Plain(np.concatenate([each.values for each in (self, *others)], axis))
 
     def where(self, mask: Array, other: "Plain | Array | float") -> "Plain":
         return Plain(np.where(mask, _bare(other), self.values))
@@ -49,8 +52,8 @@ class Plain(Number):
     def __mul__(self, other: "Plain | Array | float") -> "Plain":
         return Plain(self.values * _bare(other))
 
-    def __matmul__(self, matrix: Array) -> "Plain":
-        return Plain(self.values @ matrix)
+    def __matmul__(self, other: "Plain") -> "Plain":
+        return Plain(self.values @ other.values)
 
     def like(self, values: "Plain | Array | float") -> "Plain":
         return Plain(np.asarray(_bare(values), np.float64))
@@ -63,6 +66,15 @@ class Plain(Number):
 
     def log1p(self) -> "Plain":
         return Plain(np.log1p(self.values))
+
+    def log(self) -> "Plain":
+        return Plain(np.log(self.values))
+
+    def exp(self) -> "Plain":
+        return Plain(np.exp(self.values))
+
+    def tanh(self) -> "Plain":
+        return Plain(np.tanh(self.values))
 
     def decay(self) -> "Plain":
         exponent = np.negative(self.values)

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mpmath
@@ -27,23 +27,30 @@ def precise(precision: int) -> Tier:
 class Precise(Number):
     def __init__(self, context: Any, values: list[Any], codes: Array) -> None:
         """Entry i of the array is values[codes[i]]."""
-        self.context, self.values, self.codes = context, values, codes
+        self.context, self.values, self.codes = context, values, np.asarray(codes)
         self.epsilon = 0.0  # too small for a float; `settled` makes the comparison in mpmath
 
     @functools.cached_property
     def rough(self) -> Array:
-        return np.array([to_float(value) for value in self.values]).take(self.codes)
+        return self._each(to_float)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    @property
+    def nonzero(self) -> Array:
+        return self._each(bool)
 
     def objects(self) -> Array:
         """The values as ordinary mpmath numbers, with every bit kept."""
-        values = [mpmath.mp.make_mpf(value._mpf_) for value in self.values]
-        return np.array(values, object).take(self.codes)
+        return self._each(lambda value: mpmath.mp.make_mpf(value._mpf_))
 
     def unsettled(self, terms: "Precise", bits: int) -> Array:
         """Where cancellation among terms of this size has left fewer than `bits` bits."""
         lost = self.context.prec - GUARD_BITS - bits
         doubt = self._zip(terms, lambda value, size: abs(value) < self.context.ldexp(size, -lost))
-        return np.array(doubt.values, bool).take(doubt.codes)
+        return doubt.nonzero
 
     def miss(self, got: Array) -> Array:
         return (self.like(got) - self).rough
@@ -53,6 +60,14 @@ class Precise(Number):
 
     def view(self, select: Callable[[Array], Array]) -> "Precise":
         return Precise(self.context, self.values, select(self.codes))
+
+    def joined(self, others: Sequence["Precise"], axis: int) -> "Precise":
+        values: list[Any] = []
+        codes = []
+        for each in (self, *others):
+            codes.append(each.codes + len(values))
+            values += each.values
+        return Precise(self.context, values, np.concatenate(codes, axis))
 
     def where(self, mask: Array, other: "Precise | Array | float") -> "Precise":
         other = self.like(other)
@@ -92,8 +107,17 @@ class Precise(Number):
     def log1p(self) -> "Precise":
         return self._map(self.context.log1p)
 
+    def log(self) -> "Precise":
+        return self._map(self.context.log)
+
+    def exp(self) -> "Precise":
+        return self._map(self.context.exp)
+
+    def tanh(self) -> "Precise":
+        return self._map(self.context.tanh)
+
     def decay(self) -> "Precise":
-        return (-self)._map(self.context.exp)
+        return (-self).exp()
 
     def total(self) -> "Precise":
         seen: dict[bytes, int] = {}
@@ -109,6 +133,11 @@ class Precise(Number):
 
     def size(self) -> "Precise":
         return self._map(abs)
+
+    def _each(self, convert: Callable[[Any], Any]) -> Array:
+        used, codes = _distinct(self.codes)
+        converted = np.array([convert(self.values[code]) for code in used])
+        return np.asarray(converted.take(codes), converted.dtype)
 
     def _map(self, function: Callable[[Any], Any]) -> "Precise":
         used, codes = _distinct(self.codes)

@@ -63,7 +63,7 @@ class Rows:
 
     def uneven(self) -> Array:
         """The rows whose largest p rounds up to a power of two, from ties and a negligible rest."""
-        found: Array = self.top_p.rough.view(np.int64) << 12 == 0
+        found: Array = np.frexp(self.top_p.rough)[0] == 0.5
         if found.any():
             gap = self.gap.rough[found[:, 0]]
             found[found] = ((gap > 0) & (gap < np.inf)).any(axis=-1)

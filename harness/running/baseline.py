@@ -1,5 +1,6 @@
 """Baselines: the faults that a team knows of, and accepts for now."""
 
+import getpass
 import hashlib
 import os
 import tempfile
@@ -43,11 +44,13 @@ def update_baseline(path: File, cells: Sequence[Cell]) -> int:
             if not any(_replaces(cell, fresh, entry) for cell, fresh in tested)
         ]
         shadowed = {entry.cell for entry in entries}
-        # A sound cell needs an entry only to overrule one that was recorded under other limits.
+        shadowed |= {entry.cell for _, entry in tested if entry.regions}
+        # A sound cell needs an entry only to hold it to float32 steps, or to overrule one that was
+        # recorded under other limits.
         fresh = {
             (entry.cell, entry.limits): entry
             for _, entry in tested
-            if entry.regions or entry.cell in shadowed
+            if entry.regions or entry.inside or entry.cell in shadowed
         }
         entries += fresh.values()
         entries.sort(key=lambda entry: (entry.cell, entry.limits or ()))
@@ -85,4 +88,4 @@ def _replaces(cell: Cell, fresh: Known, old: Known) -> bool:
 def _lock_file(path: File) -> Path:
     """Not beside the baseline, where it would be left in the user's repository."""
     digest = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:16]
-    return Path(tempfile.gettempdir(), f"softfuzz-{os.getuid()}-{digest}.lock")
+    return Path(tempfile.gettempdir(), f"softfuzz-{getpass.getuser()}-{digest}.lock")

@@ -12,10 +12,9 @@ import numpy as np
 from ..core.dtypes import Array
 from ..core.records import Known, Region
 from ..ops.case import Case
-from ..ops.op import Arrays
+from ..search.batches import Batch
 from ..search.failures import PROBE, STATE, FailedCall, Failure
 from ..search.space import Space
-from ..search.sweep import Batch
 from ..search.trial import VALUE_KINDS
 from .legacy import UPGRADE, Legacy
 from .regions import Hardness, covered, extended, faint_region, regions_of
@@ -41,6 +40,7 @@ class Gate:
         self.legacy = [Legacy(entry, space) for entry in self.entries if entry.limits is None]
         self.sketch = Sketch()
         self.sweeping = bool(entries) or updating  # with no baseline, there is nothing to keep
+        self.in_first_sweep = True
         self.answered = 0  # rows of the first sweep
         # Where it fails now: in the first sweep, and in what varies with the seed.
         self.swept_regions: set[Region] = set()
@@ -48,12 +48,13 @@ class Gate:
 
     # During the search.
 
-    def saw(self, batch: Batch, arguments: Arrays) -> None:
+    def saw(self, batch: Batch) -> None:
         if self.sweeping:
-            self.sketch.saw(batch, arguments)
+            self.sketch.saw(batch)
 
     def end_sweep(self, answered: int) -> None:
-        self.sweeping, self.answered = False, answered
+        self.sweeping = self.in_first_sweep = False
+        self.answered = answered
 
     def tolerates(self, kind: str) -> bool:
         kinds = {region.kind for region in self.regions}
@@ -92,6 +93,11 @@ class Gate:
         if self.updating or not self.entries or self.comparable:
             return []
         return [UPGRADE if self.legacy else LOOSE]
+
+    @property
+    def holds_to_float32(self) -> bool:
+        """Whether the kernel's steps were float32 when the baseline was recorded."""
+        return not self.updating and any(entry.inside == "float32" for entry in self.entries)
 
     def changes(self, onsets: Onsets) -> list[Change]:
         if not (entry := self.comparable):

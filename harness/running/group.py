@@ -4,110 +4,149 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..core.records import Cell, Known
 from ..implementations.isolation import Kernels
 from ..implementations.kernel import Target
-from ..inputs.files import read_logits
-from ..ops import op_named
+from ..inputs.files import LogitsFile
+from ..judging.judge import Judge
+from ..search.batches import Batch
 from ..search.climb import climb
 from ..search.fuzz import fuzz
-from ..search.given import coverage, given_batches
+from ..search.given import Coverage, coverage, given_batches
 from ..search.hunt import Hunt, run_batch
 from ..search.space import Space
 from ..search.state import probe_state
-from ..search.sweep import Batch, sweep
-from ..search.trial import SPOILT, Bench, Caller
+from ..search.sweep import sweep
+from ..search.trial import INTERRUPTED, SPOILT, Bench, Caller
 from .baseline import Updating
 from .gate import Gate
 from .job import Task
+from .pace import Allowance, Forecast
 from .verdict import conclude
 
 # The first sweep is the same under every seed, so that a baseline's faults are too.
 SWEEP_SEED = 20210831
 
 
+@dataclass
+class Workplace:
+    """What the groups of one run share, within one process."""
+
+    kernels: Kernels
+    read: Callable[[str], LogitsFile]
+    spoilt: list[Target] = field(default_factory=list)  # they answer nothing any more
+    forecast: Forecast = field(default_factory=Forecast)
+    interrupted: bool = False  # by Ctrl-C
+
+
 def bench_for(task: Task, kernels: Kernels) -> Bench:
-    spec, kernel = task.spec, kernels.open(task.spec)
-    op = op_named(spec.op, spec.settings.causal)
-    space = Space.of(op, spec.format, spec.settings, kernel.traits)
-    return Bench(Caller(kernel), space, spec.settings.grade)
+    spec, settings, op = task.spec, task.spec.settings, task.op
+    kernel = kernels.open(spec)
+    space = Space.of(op, spec.format, settings, kernel.traits)
+    return Bench(Caller(kernel), space, Judge(op, spec.format, settings.grade, settings.inside))
 
 
 def run_group(
     tasks: Sequence[Task],
-    kernels: Kernels,
+    place: Workplace,
     baseline: Sequence[Known],
-    seconds: float,
-    spoilt: list[Target],
+    allowance: Allowance,
     tick: Callable[[], None] = lambda: None,
 ) -> list[Cell]:
-    """Do the effort asked for, and then go on until `seconds` have passed.
+    """Do the effort asked for, and then go on while there is time. Ctrl-C leaves what is known."""
+    place.kernels.deadline = allowance.deadline
+    group, cells = _Group(tasks, place, baseline, allowance, tick), list[Cell]()
+    try:
+        group.search()
+        for position in range(len(tasks)):
+            cells.append(group.conclude(position))
+    except KeyboardInterrupt:
+        place.interrupted = True
+        for hunt in group.hunts:
+            hunt.bench.caller.stopped = INTERRUPTED
+        cells += map(group.conclude, range(len(cells), len(tasks)))
+    return cells
 
-    `spoilt` lists the targets that answer nothing any more in this process, and is added to.
-    """
-    deadline, settings = time.monotonic() + seconds, tasks[0].spec.settings
-    space = bench_for(tasks[0], kernels).space
-    gates = [_gate(task, baseline, space) for task in tasks]
-    hunts = [
-        Hunt(
-            kernels.open(task.spec),
-            space,
-            settings.grade,
-            settings.timeout,
-            settings.inputs is not None,
-            gate,
-        )
-        for task, gate in zip(tasks, gates, strict=True)
-    ]
-    rng = np.random.default_rng(settings.seed)
-    skipped: Counter[str] = Counter()
-    usable = [all(task.spec.target is not target for target in spoilt) for task in tasks]
-    searched = list(itertools.compress(hunts, usable))
 
-    def run(batches: Iterable[Batch], until: float = np.inf) -> bool:
+class _Group:
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        place: Workplace,
+        baseline: Sequence[Known],
+        allowance: Allowance,
+        tick: Callable[[], None],
+    ) -> None:
+        self.tasks, self.place, self.allowance, self.tick = tasks, place, allowance, tick
+        self.settings = settings = tasks[0].spec.settings
+        bench = bench_for(tasks[0], place.kernels)
+        self.space = bench.space
+        self.gates = [_gate(task, baseline, self.space) for task in tasks]
+        self.hunts = []
+        for task, gate in zip(tasks, self.gates, strict=True):
+            caller = Caller(place.kernels.open(task.spec), allowance.deadline)
+            if any(task.spec.target is target for target in place.spoilt):
+                caller.stopped = SPOILT
+            from_file = settings.inputs is not None
+            self.hunts.append(
+                Hunt(caller, self.space, bench.judge, settings.timeout, from_file, gate)
+            )
+        self.skipped: Counter[str] = Counter()
+        self.file: Coverage | None = None
+
+    def search(self) -> None:
+        settings, space, until = self.settings, self.space, self.allowance.until()
+        rng = np.random.default_rng(settings.seed)
+        if settings.inputs:
+            file = self.place.read(settings.inputs)
+            self.file = coverage(space, file)
+            self._run(given_batches(space, rng, file, self.skipped))
+        else:
+            for hunt in self.hunts:
+                probe_state(hunt.bench)
+            self._run(sweep(space, np.random.default_rng(SWEEP_SEED), first=True))
+        for hunt, gate in zip(self.hunts, self.gates, strict=True):
+            gate.end_sweep(hunt.answered)
+
+        fixed = bool(settings.inputs or settings.quick)
+        if not fixed:
+            self._explore(rng, np.inf)
+        for hunt in self.hunts:
+            hunt.finished = not hunt.bench.caller.stopped
+        for number in () if fixed else itertools.count(1):
+            limit = np.inf if number < settings.effort else until
+            if not self._run(sweep(space, rng, first=False), limit):
+                break
+            self._explore(rng, limit)
+
+    def _explore(self, rng: np.random.Generator, until: float) -> None:
+        if self._run(fuzz(self.space, rng), until):
+            seed = rng.integers(2**32)  # the same for each, so that no cell depends on its company
+            for hunt in self.hunts:
+                climb(self.space, np.random.default_rng(seed), hunt.score)
+
+    def _run(self, batches: Iterable[Batch], until: float = np.inf) -> bool:
+        """False if it was cut short."""
         for batch in batches:
-            if all(hunt.halted for hunt in searched) or time.monotonic() > until:
+            if all(hunt.halted for hunt in self.hunts) or time.monotonic() >= until:
                 return False
-            run_batch(searched, batch)
-            tick()
+            run_batch(self.hunts, batch)
+            self.tick()
+            if not self.settings.inputs and not self.settings.time:
+                rounds = self.settings.effort * self.allowance.groups_left
+                self.place.forecast.update(self.hunts, rounds)
         return True
 
-    covered = None
-    if settings.inputs:
-        file = read_logits(settings.inputs)
-        covered = coverage(space, file)
-        run(given_batches(space, rng, file, skipped))
-    else:
-        for hunt in searched:
-            probe_state(hunt.bench)
-        run(sweep(space, np.random.default_rng(SWEEP_SEED), first=True))
-    for hunt, gate in zip(hunts, gates, strict=True):
-        gate.end_sweep(hunt.answered)
-
-    for number in () if settings.inputs else itertools.count():
-        again = sweep(space, rng, first=False) if number else ()
-        batches = itertools.chain(again, fuzz(space, rng))
-        if not run(batches, np.inf if number < settings.effort else deadline):
-            break
-        # The same for each, so that a cell does not depend on its company.
-        seed = rng.integers(2**32)
-        for hunt in searched:
-            climb(space, np.random.default_rng(seed), hunt.score)
-        if number + 1 >= settings.effort and time.monotonic() > deadline:
-            break
-
-    cells = []
-    for task, hunt, gate in zip(tasks, hunts, gates, strict=True):
-        if hunt in searched:
-            cells.append(conclude(task, hunt, gate, skipped, covered, kernels))
-        else:
-            cells.append(task.untested(SPOILT))
+    def conclude(self, position: int) -> Cell:
+        task, hunt, gate = self.tasks[position], self.hunts[position], self.gates[position]
+        cell = conclude(task, hunt, gate, self.skipped, self.file, self.place.kernels)
         if hunt.bench.caller.stopped == SPOILT:
-            spoilt.append(task.spec.target)
-    return cells
+            self.place.spoilt.append(task.spec.target)
+        return cell
 
 
 def _gate(task: Task, baseline: Sequence[Known], space: Space) -> Gate:

@@ -3,10 +3,13 @@
 import os
 from dataclasses import dataclass
 
+from ..core.errors import choose
 from ..core.records import Cell, Known
 from ..core.settings import Settings
 from ..implementations.kernel import Spec, Target
 from ..implementations.loading import target_of
+from ..ops import ops_of
+from ..ops.op import Op
 
 # Settings that make a target a different kernel, or judge it differently.
 VARIANTS = ("grade", "axis", "causal", "device", "cflags", "params", "inside", "reference", "call")
@@ -17,6 +20,11 @@ class Job:
     name: str
     target: Target
     settings: Settings
+
+
+def ops_for(settings: Settings) -> dict[str, Op]:
+    """What these settings ask to be checked, by name."""
+    return ops_of(settings)
 
 
 def baseline_name(name: str, settings: Settings) -> str:
@@ -30,6 +38,16 @@ class Task:
 
     name: str
     spec: Spec
+
+    @classmethod
+    def of(cls, name: str, target: Target, op: str, dtype: str, settings: Settings) -> "Task":
+        ops = ops_for(settings)
+        return cls(name, Spec(target, ops[choose("op", op, ops)].signature, dtype, settings))
+
+    @property
+    def op(self) -> Op:
+        """Found anew, as a task may go to another process and a formula cannot."""
+        return ops_for(self.spec.settings)[self.spec.op]
 
     @property
     def blank_entry(self) -> Known:

@@ -9,7 +9,7 @@ from ..core.dtypes import Array, is_float, wide
 from ..core.records import Known, Reproducer
 from ..ops.case import Case
 from ..search.space import Space
-from ..search.trial import VALUE_KINDS, arguments_of
+from ..search.trial import VALUE_KINDS
 from ..triage.describe import restored
 from .regions import Hardness, family
 
@@ -38,7 +38,7 @@ class Legacy:
         hardness = Hardness.of(self.space, case)
         odd = (np.maximum(hardness.high, hardness.low) > ORDINARY_SIZE) | hardness.strided
         odd |= hardness.gap > ORDINARY_GAP
-        arguments = arguments_of(self.space, case)
+        arguments = case.arguments
         others = filter(is_float, arguments[1:] if self.space.op.signature.by_rows else arguments)
         odd |= any(np.abs(wide(array)).max() > ORDINARY_OTHERS for array in others)
         known = np.zeros(len(used), bool)

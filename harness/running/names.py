@@ -5,8 +5,8 @@ from functools import partial
 from types import FunctionType
 
 from ..core.settings import CHECK_DTYPES, Settings
-from ..implementations.kernel import Spec, Target
-from .job import Task
+from ..implementations.kernel import Target
+from .job import Task, ops_for
 
 
 class Names:
@@ -25,9 +25,9 @@ class Names:
 
 
 def _places(name: str, target: Target, settings: Settings) -> Iterator[object]:
-    for op in settings.ops:
+    for op in ops_for(settings):
         for dtype in settings.dtype or CHECK_DTYPES:
-            entry = Task(name, Spec(target, op, dtype, settings)).blank_entry
+            entry = Task.of(name, target, op, dtype, settings).blank_entry
             yield entry.cell, entry.limits
 
 

@@ -2,11 +2,7 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from ..core.dtypes import bits
 from ..core.records import Finding, Reproducer
-from ..ops.case import Case
 from ..search.hunt import Hunt, failed_calls
 from ..search.trial import Bench
 from ..triage.describe import restored
@@ -28,11 +24,11 @@ class Recalled:
 def recall(hunt: Hunt, gate: Gate) -> Recalled:
     """A reproducer that fails as it did is known. Any other failure is the search's to weigh."""
     recalled, space = Recalled(), hunt.bench.space
-    bench = Bench(hunt.bench.caller, space, hunt.bench.judge.grade)
+    bench = Bench(hunt.bench.caller, space, hunt.bench.judge)
     saved = dict.fromkeys(each for entry in gate.entries for each in entry.reproducers)
     for each in saved:
         case = restored(space.op, each.arguments, each.before)
-        if bench.caller.stopped or not _fair(bench, case):
+        if bench.caller.stopped or not space.fit(case).same_as(case):
             recalled.untested.append(each)
             continue
         # A call at another shape first would only meet a known crash or hang once more.
@@ -47,12 +43,6 @@ def recall(hunt: Hunt, gate: Gate) -> Recalled:
         elif trial.sound:
             recalled.fixed.append(each)
     return recalled
-
-
-def _fair(bench: Bench, case: Case) -> bool:
-    given, fitted = (bench.arguments(each) for each in (case, bench.space.fit(case)))
-    pairs = zip(given, fitted, strict=True)
-    return all(np.array_equal(bits(one), bits(other)) for one, other in pairs)
 
 
 def reproducers(findings: list[Finding]) -> tuple[Reproducer, ...]:

@@ -16,7 +16,7 @@ from ..core.records import VALUES, Region
 from ..ops.case import Case
 from ..search.failures import PLAIN
 from ..search.space import Space
-from ..search.trial import VALUE_KINDS, gross, visible
+from ..search.trial import VALUE_KINDS, gross
 
 # The steps along each measure. Whatever lies under the third is taken as ordinary.
 LENGTHS = (0, 17, 65, 257, 1025, 4097, 16385, 65537, 262145)
@@ -38,7 +38,7 @@ class Hardness(NamedTuple):
 
     @classmethod
     def of(cls, space: Space, case: Case) -> "Hardness":
-        logits = visible(space, case)
+        logits = space.op.visible(case)
         peak = logits.max(axis=1)
         special = ~np.isfinite(peak)
         with np.errstate(all="ignore"):

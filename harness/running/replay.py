@@ -7,7 +7,6 @@ from dataclasses import replace
 from ..core.errors import UnsupportedError, UsageError
 from ..core.records import KINDS, Cell, Run, Verdict, fault_text
 from ..implementations.isolation import Kernels
-from ..implementations.kernel import Spec
 from ..triage.describe import finding, restored
 from ..triage.found import Found
 from .group import bench_for
@@ -25,6 +24,7 @@ def replay(
     announce: Callable[[str], None],
     target: str | None = None,
     cflags: str | None = None,
+    call: str | None = None,
 ) -> Run:
     """The cells that had findings, with those that still fail. `target` replaces the saved one."""
     cells, announced = [], set()
@@ -34,9 +34,17 @@ def replay(
                 f"The file asks for the compiler flags {cell.settings.cflags!r}. If you trust "
                 "them, pass them again with --cflags."
             )
+        if call is None and cell.settings.call:
+            raise UsageError(
+                f"The file asks to compile and run {cell.settings.call!r}. If you trust that, pass "
+                "it again with --call."
+            )
         settings = cell.settings if cflags is None else replace(cell.settings, cflags=cflags)
-        spec = Spec(target or cell.target or "", cell.op, cell.dtype, settings)
-        task = Task(target or cell.implementation, spec)
+        if settings.call:
+            settings = replace(settings, call=call)
+        name, loaded = target or cell.implementation, target or cell.target or ""
+        task = Task.of(name, loaded, cell.op, cell.dtype, settings)
+        spec = task.spec
         if not spec.target:
             cells.append(task.untested("it was a callable with no importable name; pass --target"))
             continue
@@ -55,6 +63,7 @@ def replay(
 def _replay_cell(task: Task, cell: Cell, kernels: Kernels) -> Cell:
     bench, failing, fixed = bench_for(task, kernels), [], []
     for saved in cell.findings:
+        bench.judge = replace(bench.judge, inside=saved.inside or cell.settings.inside)
         bench.caller.canary = None  # each finding stands alone
         trial = bench.attempt(restored(bench.space.op, saved.arguments, saved.before), "confirm")
         if bench.caller.stopped:

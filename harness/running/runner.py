@@ -1,27 +1,32 @@
 """Check everything that can be checked at once, then run the cells, in parallel if asked."""
 
+import functools
+import math
 import queue
+import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import numpy as np
 
-from ..core.errors import UnsupportedError, UsageError
-from ..core.records import Cell, Known, Run
+from ..core.errors import UnsupportedError
+from ..core.records import Cell, Interrupted, Known, Run
 from ..implementations.isolation import Kernels
-from ..implementations.kernel import Spec, Target
+from ..implementations.kernel import Target
 from ..implementations.loading import declares_dtypes
 from ..implementations.process import Child
 from ..inputs.files import read_logits
-from ..ops import OPS
+from ..search.trial import INTERRUPTED
 from .baseline import Updating, namesake_error
 from .environment import hardware, versions
-from .group import run_group
-from .job import Job, Task
+from .group import Workplace, run_group
+from .job import Job, Task, ops_for
+from .pace import Allowance
 
 Progress = Callable[[float], None]  # takes the share of the work that is done
-TYPICAL_BATCHES = 330  # in one round; only the progress bar depends on it
+TYPICAL_BATCHES = 400  # in one round; only the progress bar depends on it
+WINDING_UP_SECONDS = 5.0  # for workers to say what they had found, after Ctrl-C
 
 
 @np.errstate(all="ignore")  # whatever the caller has set
@@ -34,8 +39,10 @@ def run_jobs(
     workers: int = 1,
     progress: Progress = lambda share: None,
 ) -> Run:
+    start = time.monotonic()
+    read = functools.cache(read_logits)  # for this run only, as the file may change after it
     for path in {job.settings.inputs for job in jobs if job.settings.inputs}:
-        read_logits(path)
+        read(path)
     plan = [entry for job in jobs for entry in _plan(job, kernels, default_dtypes)]
     if baseline or isinstance(baseline, Updating):
         _refuse_namesakes([entry for entry in plan if isinstance(entry, Task)])
@@ -51,21 +58,38 @@ def run_jobs(
     if parallel and len(work) < workers:
         work = [[task] for tasks in work for task in tasks]
     lanes = min(workers, len(work)) if parallel else 1
-    seconds = [(tasks[0].spec.settings.time or 0) * lanes / len(work) for tasks in work]
+    allowances = [
+        Allowance(
+            start + (tasks[0].spec.settings.time or math.inf),
+            (tasks[0].spec.settings.time or 0) * lanes / len(work),
+            math.ceil((len(work) - done) / lanes),
+        )
+        for done, tasks in enumerate(work)
+    ]
+    place = Workplace(kernels, read)
     if lanes > 1:
-        results = _in_parallel(work, baseline, seconds, lanes, progress)
+        results, place.interrupted = _in_parallel(work, baseline, allowances, lanes, progress)
     else:
-        results, spoilt = [], list[Target]()
+        results = []
         for done, tasks in enumerate(work):
             tick = _ticker(progress, done, len(work))
-            results.append(run_group(tasks, kernels, baseline, seconds[done], spoilt, tick))
+            stopped = place.interrupted
+            results.append(
+                [] if stopped else run_group(tasks, place, baseline, allowances[done], tick)
+            )
     cells = {
         id(task): cell
         for pair in zip(work, results, strict=True)
-        for task, cell in zip(*pair, strict=True)
+        for task, cell in zip(*pair, strict=False)
     }
-    ordered = tuple(entry if isinstance(entry, Cell) else cells[id(entry)] for entry in plan)
-    return Run(versions(), hardware(), ordered)
+    ordered = tuple(
+        entry if isinstance(entry, Cell) else cells.get(id(entry)) or entry.untested(INTERRUPTED)
+        for entry in plan
+    )
+    run = Run(versions(), hardware(), ordered)
+    if place.interrupted:
+        raise Interrupted(run)
+    return run
 
 
 def _refuse_namesakes(tasks: Sequence[Task]) -> None:
@@ -78,15 +102,13 @@ def _refuse_namesakes(tasks: Sequence[Task]) -> None:
 def _plan(job: Job, kernels: Kernels, default_dtypes: Sequence[str]) -> list[Task | Cell]:
     """Load each cell's kernel. One that the target lacks has its record already."""
     plan: list[Task | Cell] = []
-    for op in job.settings.ops:
-        if job.settings.grade not in OPS[op].grades:
-            raise UsageError(f"{op} has no {job.settings.grade} grade; use --grade stable.")
+    for op in ops_for(job.settings):
         own_dtype = not job.settings.dtype and declares_dtypes(job.target)
         entries: list[Task | Cell] = []
         for dtype in job.settings.dtype or (
             ("float64", "float32", "float16") if own_dtype else default_dtypes
         ):
-            task = Task(job.name, Spec(job.target, op, dtype, job.settings))
+            task = Task.of(job.name, job.target, op, dtype, job.settings)
             try:
                 kernels.open(task.spec)
                 entries.append(task)
@@ -108,39 +130,50 @@ def _ticker(progress: Progress, done: int, total: int) -> Callable[[], None]:
     return tick
 
 
-def _run_isolated(tasks: Sequence[Task], baseline: Sequence[Known], seconds: float) -> list[Cell]:
-    return run_group(tasks, _WORKER_KERNELS, baseline, seconds, spoilt=[])
+def _run_isolated(
+    tasks: Sequence[Task], baseline: Sequence[Known], allowance: Allowance
+) -> list[Cell]:
+    return run_group(tasks, _WORKER, baseline, allowance)
 
 
-_WORKER_KERNELS = Kernels(isolate=True)  # in a worker; its children end when the worker does
+# In a worker; its children end when the worker does.
+_WORKER = Workplace(Kernels(isolate=True), functools.cache(read_logits))
 
 
 def _in_parallel(
     work: Sequence[Sequence[Task]],
     baseline: Sequence[Known],
-    seconds: Sequence[float],
+    allowances: Sequence[Allowance],
     lanes: int,
     progress: Progress,
-) -> list[list[Cell]]:
-    children = [Child(__name__) for _ in range(lanes)]
+) -> tuple[list[list[Cell]], bool]:
+    """Each group's cells, none if Ctrl-C came first; and whether it did."""
+    children = [Child(__name__, quiet=False) for _ in range(lanes)]
     idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
     for child in children:
         child.start()
         idle.put(child)
 
-    def run(tasks: Sequence[Task], seconds: float) -> list[Cell]:
+    def run(tasks: Sequence[Task], allowance: Allowance) -> list[Cell]:
         child = idle.get()
         try:
-            return child.run(_run_isolated, tasks, baseline, seconds)
+            return child.run(_run_isolated, tasks, baseline, allowance)
         finally:
             idle.put(child)
 
-    results: list[list[Cell]] = []
     pool = ThreadPoolExecutor(lanes)
+    futures = [pool.submit(run, *pair) for pair in zip(work, allowances, strict=True)]
     try:
-        for cells in pool.map(run, work, seconds):
-            results.append(cells)
-            progress(len(results) / len(work))
+        for done, future in enumerate(futures, 1):
+            future.result()
+            progress(done / len(work))
+        return [future.result() for future in futures], False
+    except KeyboardInterrupt:
+        started = [future for future in futures if not future.cancel()]
+        for child in children:
+            child.interrupt()
+        finished = {each for each in wait(started, WINDING_UP_SECONDS).done if not each.exception()}
+        return [future.result() if future in finished else [] for future in futures], True
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         for child in children:
@@ -148,4 +181,3 @@ def _in_parallel(
         pool.shutdown()
         for child in children:
             child.close()
-    return results

@@ -10,9 +10,8 @@ import numpy as np
 
 from ..core.dtypes import is_float
 from ..core.records import Known, Swept
-from ..ops.op import Arrays
+from ..search.batches import Batch
 from ..search.failures import PLAIN, FailedCall, Failure
-from ..search.sweep import Batch
 from .regions import GROWTH
 
 # Another processor rounds a few borderline rows the other way: this share of them, and these many.
@@ -47,13 +46,13 @@ class Sketch:
     def inputs(self) -> str:
         return f"{self.checksum:08x}"
 
-    def saw(self, batch: Batch, arguments: Arrays) -> None:
+    def saw(self, batch: Batch) -> None:
         for name, _ in batch.regimes:
             self.lengths[name].add(batch.case.n)
         self.checksum = zlib.crc32(
             repr((batch.regimes, batch.case.layouts)).encode(), self.checksum
         )
-        for array in arguments:
+        for array in batch.case.arguments:
             # In float32, since the last bits of a drawn float64 differ between processors.
             with np.errstate(all="ignore"):
                 values = np.ascontiguousarray(array, np.float32 if is_float(array) else None)

@@ -20,6 +20,7 @@ from ..ops.case import Case
 from ..search.given import Coverage
 from ..search.hunt import Hunt, failed_calls
 from ..search.onsets import conventions, find_onsets
+from ..search.trial import INTERRUPTED, OUT_OF_TIME, Bench
 from ..triage.describe import finding
 from ..triage.explain import as_it_was, explain
 from ..triage.found import Found
@@ -27,6 +28,9 @@ from .gate import Gate, Onsets
 from .job import Task
 from .recall import Recalled, recall, reproducers
 from .sketch import Change
+
+OUTSIDE = "lie outside the formula's domain"
+TOO_LOOSE = "an output of zeros would have passed on every input, so none could tell"
 
 
 def conclude(
@@ -38,7 +42,7 @@ def conclude(
     kernels: Kernels,
 ) -> Cell:
     start = time.perf_counter()
-    left_out = skipped + hunt.skipped
+    left_out = skipped + hunt.skipped + Counter({OUTSIDE: hunt.tally.outside})
     rows = tuple(f"{count} rows that {why}" for why, count in left_out.items())
     read = file.notes if file else ()
     unread = [f"untested: {'; '.join(rows)}"] if rows else []
@@ -76,13 +80,20 @@ def conclude(
         seconds=hunt.seconds + time.perf_counter() - start,
     )
     failed = any(each.status != "known" for each in findings)
-    reason = hunt.bench.caller.stopped or hunt.obstacle
+    cell = replace(cell, inside=hunt.inside.seen(passed=not findings))
+    reason = hunt.bench.caller.stopped
+    if reason == OUT_OF_TIME and hunt.finished:
+        reason = ""
+    reason = reason or hunt.obstacle
     if file and not reason:
         reason = file.untestable(cell.untested_rows)
+    if not reason and statistics.rows and not (hunt.tally.telling or hunt.tally.zero):
+        reason = TOO_LOOSE
     if reason and not failed:
         return replace(cell, reason=reason)
-    if gate.updating:
-        entry = replace(gate.entry(onsets), reproducers=reproducers(findings))
+    if gate.updating and reason not in (INTERRUPTED, OUT_OF_TIME):
+        inside = "float32" if hunt.inside.asked and cell.inside == "float32" else None
+        entry = replace(gate.entry(onsets), reproducers=reproducers(findings), inside=inside)
         cell = replace(cell, recorded=entry, baseline_untested=bool(outside))
     return replace(cell, verdict="fail" if failed else "pass")
 
@@ -95,10 +106,9 @@ def _untestable(task: Task, hunt: Hunt, kernels: Kernels) -> str | None:
         return hunt.bench.caller.stopped or hunt.obstacle or "no row could be tested"
     failure = next(iter((hunt.new | hunt.known).values()))
     message = failure.outcome.message
-    if message.startswith("NotImplementedError"):
-        return message
-    bench = hunt.bench
-    plain = bench.arguments(bench.space.plain(np.zeros((failure.case.rows, failure.case.n))))
+    if message.startswith("NotImplementedError") or hunt.bench.caller.stopped:
+        return hunt.bench.caller.stopped or message
+    plain = [np.zeros_like(array) if is_float(array) else array for array in failure.case.arguments]
     for name in FORMATS.keys() - {task.spec.dtype}:
         arguments = [FORMATS[name].round(array) if is_float(array) else array for array in plain]
         with contextlib.suppress(UnsupportedError):
@@ -140,13 +150,32 @@ def _findings(
             add([found for found in remaining if found.cause in causes], "known")
         else:
             add(others or remaining, "new" if others else "known")
+    if gate.holds_to_float32 and all(each.status == "known" for each in findings):
+        findings += _narrowed(task, hunt)
     return sorted(findings, key=lambda each: KINDS.index(each.kind))
+
+
+def _narrowed(task: Task, hunt: Hunt) -> list[Finding]:
+    """What shows that a step is no longer in float32."""
+    bench, settings = (
+        Bench(hunt.bench.caller, hunt.bench.space, hunt.inside.judge),
+        task.spec.settings,
+    )
+    failures = [hunt.inside.failure] if hunt.inside.failure else []
+    return [
+        replace(
+            finding(bench, found, settings.axis, settings.device),
+            change="its steps were in float32",
+            inside="float32",
+        )
+        for found in explain(bench, failures, _ignore_nothing)[:1]
+    ]
 
 
 def _distinct(gate: Gate, change: Change) -> bool:
     failure, case = change.failure, change.failure.case
     if failure.row is not None:
-        case = gate.space.op.take(case, "rows", np.array([failure.row]))
+        case = case.take("rows", np.array([failure.row]))
     return not gate.may_be_known(failure.kind, case, np.array([failure.used])).any()
 
 
@@ -160,9 +189,9 @@ def _ignore_nothing(kind: str, case: Case, used: Array) -> Array:
 
 def _onsets(hunt: Hunt, groups: Sequence[Group]) -> Onsets:
     bench = hunt.bench
-    if bench.space.op.signature.arguments != ("x",):
+    if bench.space.op.signature.arguments != ("x",) or not bench.space.op.holds_logits:
         return {}
-    if not hunt.failed_calls.keys() - {"mutated-input"}:
+    if not hunt.failed_calls.keys() - {"mutated-input"} or bench.space.quick:
         return {}  # the sweep has tried the whole ladder, and zeros at every length
     passed = {g.n for g in groups if g.regime == "zeros" and g.statistics.budget_used <= 1}
     return {

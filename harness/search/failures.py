@@ -9,7 +9,7 @@ from ..core.dtypes import Array
 from ..core.records import KINDS
 from ..implementations.kernel import Outcome
 from ..ops.case import Case
-from .sweep import Batch
+from .batches import Batch
 
 SHORT = 8  # up to this length, a row's length is not what breaks it
 PLAIN = 4.0  # an error of this many budgets does not look like noise

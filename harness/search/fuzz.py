@@ -1,4 +1,4 @@
-"""Hypothesis explores beyond the sweep: short rows value by value, and recipes of long ones."""
+"""Hypothesis goes beyond the sweep: short rows value by value, and whole calls at new shapes."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,29 +9,43 @@ import numpy as np
 
 from .. import strategies
 from ..core.dtypes import wide
+from .batches import Batch, complete
 from .space import Space
-from .sweep import Batch, complete, fair_shape, swept_shapes
+from .sweep import fair_shape
 
 T = TypeVar("T")
 SHORT_ROWS = 40
-RECIPES = 20
+SHORT_CALLS = 12
+NEW_SHAPES = 5  # few, since JAX and torch.compile pay for each
+CALLS_AT_NEW_SHAPES = 30
+AT_ONCE = 10  # of those are drawn, or one if its rows are very long
 BYTES_PER_EXAMPLE = 1024
 
 
 def fuzz(space: Space, rng: np.random.Generator) -> Iterator[Batch]:
-    dtype, shapes = space.format.name, swept_shapes(space)
-    short = _examples(strategies.short_rows(dtype, masks=space.masks), SHORT_ROWS, rng)
-    # They go in at shapes that the sweep has used already.
-    for rows, n in dict.fromkeys(fair_shape(space, *shape) for shape in ((2, 3), (512, 8))):
-        x = np.array([np.resize(wide(row), n) for row in short[: max(1, 2**18 // n)]])
-        for start in range(0, len(x), rows):
-            block = x[np.arange(start, start + rows) % len(x)]
-            yield Batch.of("short-rows", complete(space, rng, block))
-    modest = [(rows, n) for rows, n in shapes if rows * n <= 2**17] or shapes[:1]
-    for recipe in _examples(
-        strategies.recipes(dtype, masks=space.masks, shapes=modest), RECIPES, rng
-    ):
-        yield Batch.of(recipe.regime, complete(space, rng, wide(recipe.expand())))
+    op, dtype = space.op, space.format.name
+    short_rows = strategies.short_rows(dtype, masks=space.masks)
+    if op.holds_logits:
+        short = _examples(short_rows, SHORT_ROWS, rng)
+        # They go in at shapes that the sweep has used already.
+        for rows, n in dict.fromkeys(fair_shape(space, *shape) for shape in ((2, 3), (58, 8))):
+            x = np.array([np.resize(wide(row), n) for row in short[: max(1, 2**18 // n)]])
+            for start in range(0, len(x), rows):
+                block = x[np.arange(start, start + rows) % len(x)]
+                yield Batch.of("short-rows", complete(space, rng, block))
+    if len(op.roles) > 1:
+        rows, n = fair_shape(space, 2, 3)
+        tiny = short_rows.map(lambda row: space.logits(np.resize(wide(row), (rows, n))))
+        for case in _examples(strategies.cases(op, space.format, tiny), SHORT_CALLS, rng):
+            yield Batch.of("short-rows", space.fit(case))
+    drawn = _examples(strategies.shapes(min(space.n.most, space.longest)), NEW_SHAPES, rng)
+    shapes = [fair_shape(space, *shape) for shape in drawn]
+    recipes = strategies.recipes(dtype, masks=space.masks, shapes=shapes)
+    logits = recipes.map(lambda recipe: space.logits(wide(recipe.expand())))
+    calls = strategies.cases(op, space.format, logits)
+    for _ in range(CALLS_AT_NEW_SHAPES // AT_ONCE):
+        for case in _examples(calls, AT_ONCE if max(n for _, n in shapes) <= 2**17 else 1, rng):
+            yield Batch.of("hypothesis", space.fit(case))
 
 
 def _examples(

@@ -8,10 +8,12 @@ import numpy as np
 
 from ..core.dtypes import Array, wide
 from ..inputs.files import LogitsFile, Tensor
+from ..ops.case import Case
 from ..ops.draw import Draw
+from .batches import Batch
 from .space import Space
-from .sweep import Batch
 
+ROWS_HELD = 16  # in one call of an op that computes its logits from other arguments
 MOST_LISTED = 8  # parts of a file that are named; a checkpoint may have hundreds
 
 
@@ -33,17 +35,30 @@ def given_batches(
             # Special rows go apart, as a kernel may refuse them.
             ordinary = np.isfinite(x.max(axis=1))
             for chosen in (np.flatnonzero(fair & ordinary), np.flatnonzero(fair & ~ordinary)):
-                step = space.rows.nearest(space.op.given_rows or max(1, len(chosen)))
+                most = max(1, len(chosen)) if space.op.signature.by_rows else ROWS_HELD
+                step = space.rows.nearest(most)
                 for first in range(0, len(chosen), step):
                     rows = chosen[first : first + step]
-                    filled = np.resize(rows, space.rows.nearest(len(rows)))
-                    draw = Draw(rng, space.format, len(filled), x.shape[1])
-                    with np.errstate(all="ignore"):
-                        case = space.within_domain(space.op.drawn(draw, rounded[filled]))
-                    if not np.array_equal(wide(case.x), x[filled], equal_nan=True):
+                    case = _case(
+                        space, rng, rounded[np.resize(rows, space.rows.nearest(len(rows)))]
+                    )
+                    if case is None:
                         skipped["lie outside the op's domain"] += len(rows)
-                        continue
-                    yield Batch(case, ((tensor.name, len(rows)),), start + rows)
+                    else:
+                        yield Batch(case, ((tensor.name, len(rows)),), start + rows)
+
+
+def _case(space: Space, rng: np.random.Generator, x: Array) -> Case | None:
+    """A call with these logits, unless the op's domain would change them."""
+    op = space.op
+    if op.signature.by_rows:
+        case = op.drawn(Draw(rng, space.format, *x.shape), x)
+    else:
+        case = op.plain(space.format, x)
+    fitted = space.fit(case)
+    held = op.holding(x, {})
+    same = (np.array_equal(wide(fitted[name]), wide(held[name]), equal_nan=True) for name in held)
+    return fitted if all(same) else None
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from ..ops.case import Case
+from .batches import Batch
 from .space import Space
-from .sweep import Batch
 
 # A crash costs a restart and a hang a whole time-out, so hangs are given up on sooner.
 # A regime is left out once it has been fatal this often:
@@ -40,11 +40,11 @@ class Hazards:
         kept = tuple((name, count) for name, count in batch.regimes if name not in fatal)
         if kept == batch.regimes:
             return batch
-        if not kept:
+        if not kept or self.space.op.pooled:
             return None
         names, counts = zip(*batch.regimes, strict=True)
         rows = np.flatnonzero(np.repeat([name not in fatal for name in names], counts))
-        case = self.space.op.take(batch.case, "rows", np.resize(rows, batch.case.rows))
+        case = batch.case.take("rows", np.resize(rows, batch.case.rows))
         return replace(batch, case=self.space.fit(case), regimes=kept)
 
     def _fatal_shape(self, case: Case) -> bool:

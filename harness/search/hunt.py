@@ -9,16 +9,17 @@ from typing import Protocol
 import numpy as np
 
 from ..core.dtypes import Array
-from ..implementations.kernel import Kernel, Outcome
+from ..implementations.kernel import Outcome
 from ..judging.expectation import Measure
+from ..judging.judge import Judge
 from ..ops.case import Case
-from ..ops.op import Arrays
+from .batches import Batch, rows_in
 from .failures import PROBE, STATE, FailedCall, Failure
 from .hazards import Hazards
+from .inside import Inside
 from .space import Space
-from .sweep import Batch
 from .tally import Tally
-from .trial import FATAL_KINDS, VALUE_KINDS, Bench, Caller, Trial, wrong_values
+from .trial import FATAL_KINDS, OUT_OF_TIME, VALUE_KINDS, Bench, Caller, Trial, wrong_values
 
 # A cell that has failed already is not worth more restarts and time-outs than these.
 MOST_DEATHS = {"crash": 3, "timeout": 1}
@@ -31,7 +32,9 @@ TALL = 1024  # rows; running out of memory on more is a limit of the machine, an
 class Reviewer(Protocol):
     """Tells the failures that a baseline knows from the others."""
 
-    def saw(self, batch: Batch, arguments: Arrays) -> None: ...
+    in_first_sweep: bool
+
+    def saw(self, batch: Batch) -> None: ...
 
     def review(self, call: FailedCall) -> Array:
         """Which of the call's failures are known."""
@@ -45,14 +48,14 @@ class Hunt:
 
     def __init__(
         self,
-        kernel: Kernel,
+        caller: Caller,
         space: Space,
-        grade: str,
+        judge: Judge,
         timeout: float,
         from_file: bool,
         gate: Reviewer,
     ) -> None:
-        self.bench = Bench(Caller(kernel), space, grade, self._probed)
+        self.bench = Bench(caller, space, judge, self._probed)
         self.from_file, self.timeout, self.gate = from_file, timeout, gate
         self.tally = Tally(space.format, sampled=not from_file)
         self.hazards = Hazards(space)
@@ -64,8 +67,11 @@ class Hunt:
         self.skipped: Counter[str] = Counter()  # rows, by reason
         self.answered = 0  # rows of batches
         self.obstacle = ""  # why a batch could not be run, and the limit to declare
-        self.seconds = 0.0
-        self.pace = np.full(2, np.inf)  # the fewest seconds taken for a row, and for an element
+        self.finished = False  # its first round
+        self.inside = Inside(judge)
+        self.seconds = self.kernel_seconds = 0.0
+        self.pace = np.full(3, np.inf)  # the fewest seconds taken for a call, a row and a logit
+        self.tallest = 0  # of the batches that it answered
 
     @property
     def halted(self) -> bool:
@@ -81,31 +87,36 @@ class Hunt:
         return next(iter(run_batch([self], batch)), None)
 
     def runnable(self, batch: Batch) -> Batch | None:
+        caller = self.bench.caller
+        if time.monotonic() + self._expected_seconds(batch.case) > caller.deadline:
+            caller.stopped = caller.stopped or OUT_OF_TIME
         if self.halted:
             return None
         if self.obstacle and self._slow(batch.case):  # the cell can no longer pass
-            self.skipped["would take too long for --timeout"] += _counted(batch)
+            self.skipped["would take too long for --timeout"] += batch.rows
             return None
         safe = self.hazards.safe_part(batch)
-        if left_out := _counted(batch) - (_counted(safe) if safe else 0):
+        if left_out := batch.rows - (safe.rows if safe else 0):
             self.skipped["are like those on which it crashed or hung"] += left_out
         return safe
 
-    def call(self, batch: Batch, arguments: Arrays) -> Outcome:
+    def call(self, batch: Batch) -> Outcome:
         """Run a batch, and note all that can go wrong with it but for its values."""
         case, previous, start = batch.case, self.bench.caller.previous, time.perf_counter()
-        outcome = self.bench.call(case, arguments)
+        outcome = self.bench.call(case)
         seconds = time.perf_counter() - start
         self.seconds += seconds
+        self.kernel_seconds += seconds
         if outcome.values:
-            self.answered += _counted(batch)
-            self.pace = np.minimum(self.pace, seconds / np.array([case.rows, case.rows * case.n]))
+            self.answered += batch.rows
+            self.pace = np.minimum(self.pace, seconds / _work(case))
+            self.tallest = max(self.tallest, batch.rows)
         if obstacle := self._obstacle(case, outcome):
             self.obstacle = self.obstacle or obstacle
-            self.skipped["could not be run"] += _counted(batch)
+            self.skipped["could not be run"] += batch.rows
             return outcome
         if reason := self.bench.refusal(case, outcome):
-            self.skipped[f"the kernel refused, with {reason}"] += _counted(batch)
+            self.skipped[f"the kernel refused, with {reason}"] += batch.rows
         for kind in self.bench.other_faults(case, outcome):
             self.note(FailedCall(kind, batch, outcome, previous, np.array([np.inf]), by_row=False))
             if kind in FATAL_KINDS and self.gate.tolerates(kind):
@@ -131,9 +142,13 @@ class Hunt:
             for call in failed_calls(self.bench.space, trial, previous):
                 self.note(call)
 
+    def _expected_seconds(self, case: Case) -> float:
+        """At the kernel's best pace so far; 0 for a case too small for that to tell."""
+        work = _work(case)
+        return float((self.pace * work).max()) if self.tallest and work[-1] > LARGE else 0.0
+
     def _slow(self, case: Case) -> bool:
-        expected = (self.pace * (case.rows, case.rows * case.n)).max()
-        return bool(SLOW_SHARE * self.timeout < expected < np.inf) and case.rows * case.n > LARGE
+        return self._expected_seconds(case) > SLOW_SHARE * self.timeout
 
     def _obstacle(self, case: Case, outcome: Outcome) -> str:
         """A batch too large for the machine says nothing about the kernel, for or against."""
@@ -157,9 +172,9 @@ class Hunt:
             self.hazards.blame_regime(kind, regime)
 
 
-def _counted(batch: Batch) -> int:
-    """Rows that only fill a fixed shape are not counted."""
-    return sum(count for _, count in batch.regimes)
+def _work(case: Case) -> Array:
+    rows = rows_in(case.sizes)
+    return np.array([1, rows, rows * case.n])
 
 
 def failed_calls(space: Space, trial: Trial, previous: Case | None = None) -> list[FailedCall]:
@@ -182,9 +197,9 @@ def failed_calls(space: Space, trial: Trial, previous: Case | None = None) -> li
 class _Call:
     """One batch on one cell, while its pieces are judged."""
 
-    def __init__(self, hunt: Hunt, batch: Batch, arguments: Arrays) -> None:
+    def __init__(self, hunt: Hunt, batch: Batch) -> None:
         self.hunt, self.batch, self.previous = hunt, batch, hunt.bench.caller.previous
-        self.outcome = hunt.call(batch, arguments)
+        self.outcome = hunt.call(batch)
         self.used: list[Array] = []
         self.wrong: dict[str, Array] = {}  # by kind, each row's share of budget
         self.row = 0
@@ -214,32 +229,34 @@ class _Call:
                 self.hunt.note(
                     FailedCall(kind, self.batch, self.outcome, self.previous, used, by_row)
                 )
-        return np.concatenate(self.used)
+        shares = np.concatenate(self.used)
+        if self.hunt.gate.in_first_sweep:
+            self.hunt.inside.watch(self.batch, self.outcome, shares)
+        return shares
 
 
 def run_batch(hunts: Sequence[Hunt], batch: Batch) -> list[Array]:
     """The cells share one op, dtype and space, and so one reference."""
-    arguments = hunts[0].bench.arguments(batch.case)
     whole = []
     for hunt in hunts:
-        hunt.gate.saw(batch, arguments)
+        hunt.gate.saw(batch)
         part = hunt.runnable(batch)
         if part is batch:
             whole.append(hunt)
         elif part:
-            _run_together([hunt], part, hunt.bench.arguments(part.case))
-    return _run_together(whole, batch, arguments)
+            _run_together([hunt], part)
+    return _run_together(whole, batch)
 
 
-def _run_together(hunts: Sequence[Hunt], batch: Batch, arguments: Arrays) -> list[Array]:
-    calls = [_Call(hunt, batch, arguments) for hunt in hunts]
+def _run_together(hunts: Sequence[Hunt], batch: Batch) -> list[Array]:
+    calls = [_Call(hunt, batch) for hunt in hunts]
     calls = [call for call in calls if call.outcome.values]
     if not calls:
         return []
     start = time.perf_counter()
     results = [call.outcome.values for call in calls]
     judge, from_file = hunts[0].bench.judge, hunts[0].from_file
-    for measures in judge.pieces(arguments, results, "settle" if from_file else "screen"):
+    for measures in judge.pieces(batch.case, results, "settle" if from_file else "screen"):
         for call, measure in zip(calls, measures, strict=True):
             call.add(measure)
     for call in calls:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Container, Iterable
 import numpy as np
 
 from ..core.dtypes import bits
-from .sweep import LADDER, swept_shapes
+from .batches import LADDER
+from .sweep import swept_shapes
 from .trial import Bench, Trial
 
 
@@ -76,6 +77,8 @@ def _length_onset(bench: Bench, passed: Container[int]) -> tuple[float, Trial] |
 
 def conventions(bench: Bench) -> tuple[str, ...]:
     space, seen = bench.space, []
+    if not space.op.holds_logits:
+        return ()
     measure = bench.attempt(space.plain([0, math.log(space.format.tiny / 4)])).measure
     if measure is not None:
         size = np.abs(measure.true)

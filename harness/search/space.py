@@ -7,14 +7,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..core.dtypes import Array, Format, wide
+from ..core.errors import UsageError
 from ..core.settings import LONGEST_ROW, Settings
 from ..implementations.kernel import Traits
 from ..ops.case import Case
-from ..ops.op import Op
+from ..ops.op import Op, Sizes
 
 ROWWISE_BATCH = 129  # each row is then a call of its own, and a taller batch shows nothing new
 # Elements in a probe. Judging it takes a dozen float64 copies, which must fit in some 200 MB.
 LARGEST_PROBE = 2**21
+LONGEST_SQUARE = 513  # in a sweep, as the scores grow with its square
+LONGEST_FIXED_SQUARE = 2048
+# Under --quick, the rows that a kernel is sent in all, and those of them that the sweep may use.
+QUICK_ROWS, QUICK_SWEEP_ROWS = 1500, 1100
 
 
 @dataclass(frozen=True)
@@ -44,26 +49,57 @@ class Space:
     nan: bool
     in_place: bool
     strided: bool
+    square: bool = False
+    quick: bool = False
 
     @classmethod
     def of(cls, op: Op, format: Format, settings: Settings, traits: Traits) -> "Space":
         tallest = ROWWISE_BATCH if settings.rowwise else Extent.most
+        tallest = min(tallest, settings.max_rows or tallest)
+        longest = settings.max_n or LONGEST_ROW
+        if settings.square and max(settings.n, default=0) > min(LONGEST_FIXED_SQUARE, tallest):
+            limit = min(LONGEST_FIXED_SQUARE, tallest)
+            raise UsageError(f"--n {max(settings.n)} is past the limit under --square, {limit}.")
         return cls(
             op,
             format,
+            Extent(tallest, (traits.rows,) if traits.rows else ()),
             Extent(
-                min(tallest, settings.max_rows or tallest), (traits.rows,) if traits.rows else ()
+                min(longest, tallest) if settings.square else longest,
+                (traits.n,) if traits.n else settings.n,
             ),
-            Extent(settings.max_n or LONGEST_ROW, (traits.n,) if traits.n else settings.n),
             settings.max_abs,
-            not (settings.no_masks or op.finite),
-            not (settings.no_nan or op.finite),
+            op.masks and not settings.no_masks,
+            op.nan and not settings.no_nan,
             settings.in_place,
             traits.strided,
+            settings.square,
+            settings.quick,
         )
+
+    @property
+    def longest(self) -> int:
+        """Of the rows that a sweep tries, unless longer ones are asked for."""
+        return LONGEST_SQUARE if self.square else self.op.longest
 
     def extent(self, axis: str) -> Extent:
         return {"rows": self.rows, "n": self.n}.get(axis, Extent())
+
+    def fair_sizes(self, sizes: Sizes) -> Sizes:
+        """The nearest that the limits allow."""
+        fair = dict(sizes)
+        if "n" in fair and "n" not in self.op.fixed_axes:
+            fair["n"] = self.n.nearest(min(fair["n"], self.longest))
+            if fair["n"] > sizes["n"]:  # the others were chosen for a shorter length
+                fair["rows"] = min(fair["rows"], max(1, LARGEST_PROBE // 8 // fair["n"]))
+            fair["rows"] = fair["n"] if self.square else self.rows.nearest(fair["rows"])
+            if self.square and fair["n"] ** 2 > LARGEST_PROBE // 32:
+                fair |= {
+                    "batch": 1,
+                    "heads": 1,
+                    "query_heads": fair["query_heads"] // fair["heads"],
+                }
+        return fair
 
     @property
     def specials(self) -> dict[str, float]:
@@ -96,21 +132,26 @@ class Space:
             )
         return self.format.saturate(x, self.max_abs)
 
-    def within_domain(self, case: Case) -> Case:
-        with np.errstate(all="ignore"):
-            return self.op.fit(self.format, case)
-
     def fit(self, case: Case) -> Case:
-        """The nearest fair case. Its logits may come in any float type."""
-        for axis in ("rows", "n"):
-            case = self.op.resize(case, axis, self.extent(axis).nearest(self.op.length(case, axis)))
-        case = self.within_domain(case.with_part(0, self.logits(wide(case.x))))
+        """The nearest fair case."""
+        if "n" not in self.op.fixed_axes:
+            case = case.resize("n", self.n.nearest(case.n))
+            case = case.resize("rows", case.n if self.square else self.rows.nearest(case.rows))
+        with np.errstate(all="ignore"):
+            if self.max_abs or len(self.specials) < 3:
+                limited = (name for name, role in case.roles.items() if role.limited)
+                case = case.with_arrays(**{name: self.logits(wide(case[name])) for name in limited})
+            case = self.op.fit(self.format, case, self.max_abs)
         return replace(case, before=self.fit(case.before)) if case.before else case
 
+    def with_logits(self, case: Case, x: Array) -> Case:
+        """The case with another float64 table of logits, of the same shape; not yet fitted."""
+        return self.op.with_logits(self.format, case, wide(self.logits(x)))
+
     def plain(self, rows: ArrayLike | Sequence[Sequence[float]]) -> Case:
-        """These rows, with plain labels and cotangents."""
-        x = self.logits(np.array(rows, np.float64, ndmin=2))
-        case = self.op.plain(self.format, x)
-        if case.rows == 1 and self.op.hidden(case).any():  # causal: only a late query sees them all
-            case = self.op.resize(case, "rows", min(case.n, LARGEST_PROBE // case.n) | 1)
+        """These rows of logits, with plain labels and cotangents."""
+        with np.errstate(all="ignore"):
+            case = self.op.plain(self.format, self.logits(np.array(rows, np.float64, ndmin=2)))
+        if case.rows == 1 and self.op.hides_later_keys:  # only a late query sees them all
+            case = case.resize("rows", min(case.n, LARGEST_PROBE // 8 // case.n) | 1)
         return self.fit(case)

@@ -1,29 +1,37 @@
 """The sweep: every regime at every edge length, so that a known kind of fault needs no luck."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ..core.dtypes import Array
-from ..core.layouts import CONTIGUOUS
 from ..core.settings import LONGEST_ROW
-from ..inputs.regimes import REGIMES, regime_names
-from ..ops.case import Case
-from ..ops.draw import Draw
-from .space import Space
+from ..inputs.regimes import regime_names
+from . import batches, sampled
+from .batches import SMALL, Batch
+from .space import QUICK_SWEEP_ROWS, Space
 
 Shape = tuple[int, int]
 
 # Few, since JAX and torch.compile pay for each. Rows and lengths both straddle powers of two.
-SOLO_SHAPES = ((1, 2), (2, 3), (33, 129))
 SHAPES = (
-    *((257, 1), (65537, 2), (4097, 3), (1024, 4), (1025, 5), (511, 7), (512, 8), (513, 9)),
-    *((256, 16), (257, 17), (127, 31), (128, 32), (129, 33), (63, 63), (64, 64), (65, 65)),
-    *((60, 100), (31, 127), (32, 128), (33, 129), (32, 256), (33, 257), (30, 513), (30, 1000)),
-    *((31, 1023), (32, 1024), (33, 1025), (15, 2049), (16, 4096), (15, 4097), (8, 8193)),
-    *((5, 16385), (4, 32000), (3, 32769), (3, 50257), (2, 65537), (2, 131073), (1, 262145)),
+    *((257, 1), (1024, 4), (290, 5), (511, 7), (58, 8), (513, 9), (256, 16), (257, 17), (127, 31)),
+    *((128, 32), (58, 33), (63, 63), (32, 64), (65, 65), (60, 100), (31, 127), (32, 128)),
+    *((33, 129), (32, 256), (33, 257), (30, 513), (30, 1000), (31, 1023), (32, 1024), (29, 1025)),
+    *((15, 2049), (7, 3072), (16, 4096), (7, 4097), (8, 8193), (5, 16385), (4, 32000)),
+    *((3, 32769), (3, 50257), (2, 65537), (2, 131073), (1, 262145)),
+)
+# These come last, as a kernel that is slow by the row spends most of its time on them.
+TALL_SHAPES = ((4097, 3), (65537, 2))
+# Models use multiples of 64, and seldom powers of two. These get the regimes of size only.
+MODEL_LENGTHS = (192, 320, 384, 640, 768, 896, 1280, 1536, 2048, 2560, 3584, 5120, 8192, 12288)
+SOLO_SHAPES = ((2, 3), (1, 2), (33, 129))
+SPECIAL_LENGTHS = (1, 3, 8, 33, 129, 1025, 4097, 32769)
+STRIDED_SHAPES = ((2, 3), (58, 33), (29, 1025))
+# With the three shapes of the ladder and the probes, these make twelve.
+QUICK_SHAPES = (
+    *((290, 5), (58, 8), (58, 33), (32, 64), (33, 129)),
+    *((29, 1025), (7, 3072), (7, 4097), (2, 65537)),
 )
 # Later rounds of a hunt take some of these too.
 MORE_LENGTHS = tuple(
@@ -32,91 +40,118 @@ MORE_LENGTHS = tuple(
 HEIGHTS = (1, 2, 33, 257, 1025, 4097, 65537)  # for a fixed length
 SHAPE_BUDGET = 2**20  # elements; a shape that would need more gets fewer regimes
 # But these many at least: all the regimes that show faults of size, or, past 2**18, the first few.
-FEWEST_REGIMES, FEWEST_ON_LONGEST = 7, 3
-SMALL = 2**16  # elements in a batch cheap enough to repeat for each regime or layout
-# Past exp's range in each dtype, past each dtype's digits, and past the usual finite floors.
-LADDER = (12, 20, 40, 110, 200, 800, 5e4, 1e6, 1e10, 1e17, 1e31, 1e39, 1.7e308)
-
-
-@dataclass(frozen=True)
-class Batch:
-    case: Case
-    regimes: tuple[tuple[str, int], ...]  # names and row counts, from the top
-    file_rows: Array | None = None  # the rows' numbers, if they come from a file
-
-    @classmethod
-    def of(cls, regime: str, case: Case) -> "Batch":
-        return cls(case, ((regime, case.rows),))
+SIZE_REGIMES, FEWEST_ON_LONGEST = 7, 3
+POOLED_TURNS = 6  # a pooled op takes a call for each regime, so its shapes share out the others
+REPEATS_OF_TINY = 16  # under a fixed length there are few shapes, so tiny ones are repeated
 
 
 def fair_shape(space: Space, rows: int, n: int) -> Shape:
-    n = space.n.nearest(min(n, space.op.longest))
+    n = space.n.nearest(min(n, space.longest))
     if space.n.only:  # the rows were chosen for another length, perhaps a far shorter one
         rows = min(rows, max(1, 4 * SMALL // n))
     return space.rows.nearest(space.op.height(rows, n)), n
 
 
+def _fair_shapes(space: Space, shapes: Iterable[Shape]) -> list[Shape]:
+    return list(dict.fromkeys(fair_shape(space, *shape) for shape in shapes))
+
+
+def _within_reach(space: Space, shapes: Sequence[Shape]) -> list[Shape]:
+    """Those that the limits allow, and the longest length that they do."""
+    longest = min(space.n.most, space.longest)
+    wanted = [(rows, n) for rows, n in shapes if n <= longest]
+    if longest < LONGEST_ROW and all(n < longest for _, n in wanted):
+        wanted.append((max(2, min(33, SMALL // longest)), longest))
+    return wanted
+
+
 def swept_shapes(space: Space) -> list[Shape]:
     if space.n.only:
-        wanted = [
-            (rows, n)
-            for n in space.n.only
-            for rows in HEIGHTS
-            if rows == 1 or rows * n <= 4 * SMALL
-        ]
+        heights = HEIGHTS[:4] if space.quick else HEIGHTS
+        pairs = itertools.product(heights, space.n.only)
+        wanted = [(rows, n) for rows, n in pairs if rows == 1 or rows * n <= 4 * SMALL]
+    elif space.quick:
+        wanted = _within_reach(space, QUICK_SHAPES)[: len(QUICK_SHAPES)]
     else:
-        longest = min(space.n.most, space.op.longest)
-        wanted = [(rows, n) for rows, n in SHAPES if n <= longest]
-        if wanted[-1][1] < longest < LONGEST_ROW:
-            wanted.append((max(2, min(33, SMALL // longest)), longest))
-    return list(dict.fromkeys(fair_shape(space, *shape) for shape in wanted))
+        wanted = _within_reach(space, (*SHAPES, *TALL_SHAPES))
+    return _fair_shapes(space, wanted)
 
 
 def sweep(space: Space, rng: np.random.Generator, first: bool) -> Iterator[Batch]:
-    """Short rows first. Rounds after the first add lengths of their own."""
-    shapes = swept_shapes(space)
-    if first:
-        yield from _ladder(space)
-    elif not space.n.only:
-        shapes += [
-            fair_shape(space, 1 + min(32, SMALL // n), n)
-            for n in rng.choice(MORE_LENGTHS, 4).tolist()
-        ]
-    names = regime_names(space.masks)
-    # A kernel may choose its path by looking at the whole batch, so give it each regime alone.
-    for rows, n in dict.fromkeys(fair_shape(space, *shape) for shape in SOLO_SHAPES):
-        if rows * n <= SMALL:
-            yield from (_batch(space, rng, n, [(name, rows)]) for name in names)
+    """The likeliest faults come first. Rounds after the first add lengths of their own."""
+    found = sampled.sweep(space, rng) if space.op.samplers else _by_shapes(space, rng, first)
+    found = itertools.chain(_shortest(space, rng, first), found)
+    return _within_quick_rows(found) if space.quick else found
+
+
+def _within_quick_rows(found: Iterable[Batch]) -> Iterator[Batch]:
+    left = QUICK_SWEEP_ROWS
+    for batch in found:
+        if (rows := batches.rows_in(batch.case.sizes)) <= left or left == QUICK_SWEEP_ROWS:
+            left -= rows
+            yield batch
+
+
+def _shortest(space: Space, rng: np.random.Generator, first: bool) -> Iterator[Batch]:
+    """Most faults show on two or three logits."""
+    if not space.op.holds_logits:
+        return
+    rows, n = fair_shape(space, *SOLO_SHAPES[0])
+    if first and not (space.quick and rows > 8):
+        yield from batches.ladder(space)
+    if rows * n <= SMALL:
+        yield from _alone(space, rng, rows, n)
+    if rows * n <= SMALL or not space.quick:
+        yield from batches.special_rows(space, rng, rows, n)
+        yield from _strided(space, rng, rows, n)
+
+
+def _by_shapes(space: Space, rng: np.random.Generator, first: bool) -> Iterator[Batch]:
+    shapes, names = swept_shapes(space), regime_names(space.masks)
+    likeliest = [] if space.n.only else _fair_shapes(space, _within_reach(space, QUICK_SHAPES))
+    tall = _fair_shapes(space, TALL_SHAPES)
+    shapes.sort(key=lambda shape: (shape in tall, shape not in likeliest))
+    if not first and not space.n.only:
+        lengths = rng.choice(MORE_LENGTHS, 4).tolist()
+        shapes += _fair_shapes(space, ((1 + min(32, SMALL // n), n) for n in lengths))
+    strided = [] if space.quick else _fair_shapes(space, STRIDED_SHAPES[1:])
     for rows, n in shapes:
+        if (rows, n) == tall[0] and not space.quick:
+            yield from _further(space, rng, names)
         yield from _regimes(space, rng, rows, n, names)
-        if n in (1, 3, 8, 33, 129, 1025, 4097, 32769) or space.n.only:
-            yield from _special_rows(space, rng, rows, n)
-        if space.strided and (n in (3, 33, 1025) or space.n.only) and rows > 1:
-            yield from _layouts(space, rng, min(rows, 33) if not space.rows.only else rows, n)
+        if (n in SPECIAL_LENGTHS or space.n.only) and not (space.quick and n > 129):
+            yield from batches.special_rows(space, rng, rows, n)
+        if (rows, n) in strided:
+            yield from _strided(space, rng, rows, n)
+    if not space.quick:
+        if tall[0] not in shapes:
+            yield from _further(space, rng, names)
+        if first:
+            yield from batches.every_value(space, rng, TALL_SHAPES[-1][0])
 
 
-def complete(space: Space, rng: np.random.Generator, x: Array) -> Case:
-    """Add random labels or cotangents to float64 logits."""
-    with np.errstate(all="ignore"):
-        draw = Draw(rng, space.format, *x.shape)
-        return space.within_domain(space.op.drawn(draw, space.logits(x)))
+def _further(space: Space, rng: np.random.Generator, names: Sequence[str]) -> Iterator[Batch]:
+    for rows, n in _fair_shapes(space, SOLO_SHAPES)[1:]:
+        if rows * n <= SMALL:
+            yield from _alone(space, rng, rows, n)
+    for n in MODEL_LENGTHS:
+        if space.n.allows(n) and n <= space.longest and not space.n.only:
+            yield from _regimes(
+                space, rng, *fair_shape(space, SIZE_REGIMES, n), names[:SIZE_REGIMES]
+            )
 
 
-def _batch(
-    space: Space, rng: np.random.Generator, n: int, plan: Sequence[tuple[str, int]]
-) -> Batch:
-    blocks = [REGIMES[name](Draw(rng, space.format, count, n)) for name, count in plan]
-    return Batch(complete(space, rng, np.concatenate(blocks)), tuple(plan))
+def _alone(space: Space, rng: np.random.Generator, rows: int, n: int) -> Iterator[Batch]:
+    """A kernel may choose its path by looking at the whole batch, so give it each regime alone."""
+    for name in regime_names(space.masks):
+        yield batches.of_regimes(space, rng, n, [(name, rows)])
 
 
-def _ladder(space: Space) -> Iterator[Batch]:
-    rows, n = space.rows.nearest(1), space.n.nearest(2)
-    for size in LADDER[:: 1 + rows * n // SMALL]:
-        for c in (size, -size):
-            for row in ([c, c], [0, c], [c, 0]):
-                yield Batch.of("ladder", space.plain([row] * (1 + space.op.pooled)))
-        if size > min(space.format.largest, space.max_abs or np.inf):
-            break
+def _strided(space: Space, rng: np.random.Generator, rows: int, n: int) -> Iterator[Batch]:
+    if rows > 1:
+        yield from batches.strided(
+            space, batches.of_regimes(space, rng, n, [("ordinary", rows)]).case
+        )
 
 
 def _regimes(
@@ -124,48 +159,15 @@ def _regimes(
 ) -> Iterator[Batch]:
     """Regimes share a batch, where they may harm each other, unless the op pools its rows."""
     each = rows if space.op.pooled else 1
-    if space.op.pooled and not space.n.only:  # a call for each, so the shapes take turns
-        names = [*names[:FEWEST_REGIMES], *names[FEWEST_REGIMES + int(rng.integers(6)) :: 6]]
-    # float64 is slow to judge and float16 slow to compute, and each side is more to do.
-    cost = (2 if space.format.name in ("float64", "float16") else 1) * 2 ** len(space.op.sides)
-    fewest = FEWEST_REGIMES if n <= 2**18 or space.n.only else FEWEST_ON_LONGEST
-    names = names[: max(fewest, SHAPE_BUDGET // (cost * each * n))]
-    if space.n.only and rows * n < 1024:  # few shapes, so repeat the small ones
-        names = [*names] * 16
-    total = -(-len(names) * each // rows) * rows
-    dealt = np.arange(total) * len(names) // total
-    for start in range(0, total, rows):
-        runs = itertools.groupby(dealt[start : start + rows].tolist())
-        yield _batch(space, rng, n, [(names[name], len(list(run))) for name, run in runs])
-
-
-def _special_rows(space: Space, rng: np.random.Generator, rows: int, n: int) -> Iterator[Batch]:
-    """Every other row is special. Each kind has its own batch, as a kernel may refuse one."""
-    draw = Draw(rng, space.format, rows, n)
-    special = np.arange(0, rows, 2)[: 1 if space.op.pooled else None]
-    columns = np.r_[n - 1, 0, rng.permutation(n)[:rows]]  # the last, the first, then any
-    turns = range(1 if len(special) > 2 else 3)
-    for (name, value), turn in itertools.product(space.specials.items(), turns):
-        x = draw.noise() * 2 - draw.among((0, 0, 1000))
-        x[special, np.resize(np.roll(columns, -turn), len(special))] = value
-        if value == -np.inf:
-            x[special] = value
-        yield Batch.of(name, complete(space, rng, x))
-
-
-def _layouts(space: Space, rng: np.random.Generator, rows: int, n: int) -> Iterator[Batch]:
-    """Each layout on every argument, and on each argument alone."""
-    case = _batch(space, rng, n, [("ordinary", rows)]).case
-    arguments = space.op.arguments(*case.parts)
-    layouts = ["transposed", "sliced", "padded"] + ["interleaved"] * (arguments[0].ndim == 4)
-    if space.op.signature.by_rows and not space.in_place:
-        layouts.append("broadcast")
-    positions = range(len(arguments))
-    for layout in layouts:
-        for chosen in dict.fromkeys([tuple(positions), *((at,) for at in positions)]):
-            laid = replace(
-                case, layouts=tuple(layout if at in chosen else CONTIGUOUS for at in positions)
-            )
-            for at in chosen if layout == "broadcast" else ():
-                laid = laid.with_part(at, laid.parts[at][np.full(rows, -1)])
-            yield Batch.of("strided", space.within_domain(laid))
+    if space.op.pooled and not space.n.only:
+        turn = SIZE_REGIMES + int(rng.integers(POOLED_TURNS))
+        names = [*names[:SIZE_REGIMES], *names[turn::POOLED_TURNS]]
+    # float64 is slow to judge, and float16 slow to compute.
+    cost = space.op.effort * (2 if space.format.name in ("float64", "float16") else 1)
+    fewest = SIZE_REGIMES if n * space.op.effort <= 2**18 or space.n.only else FEWEST_ON_LONGEST
+    budget = SMALL if space.quick else SHAPE_BUDGET
+    names = names[: max(fewest, budget // (cost * each * n))]
+    if space.n.only and rows * n < 1024 and not space.quick:
+        names = [*names] * REPEATS_OF_TINY
+    for plan in batches.dealt(names, rows, each):
+        yield batches.of_regimes(space, rng, n, plan)

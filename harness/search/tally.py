@@ -25,6 +25,9 @@ class Tally:
         self.histograms = np.zeros((2048, BINS), np.int64)
         self.by_size = np.full(len(SIZES), -1.0)
         self.nan = self.inf = self.lost = 0
+        self.outside = 0  # ordinary rows on which the formula leaves every output free
+        self.telling = False  # an output of zeros would have failed somewhere
+        self.zero = True  # or every true value was 0
 
     def group(self, regime: str, n: int) -> int:
         index = self.groups.setdefault((regime, n), len(self.groups))
@@ -42,6 +45,8 @@ class Tally:
         sizes = np.searchsorted(SIZES[:-1], np.abs(measure.peak[kept, 0]))
         np.maximum.at(self.by_size, sizes, np.where(measure.special[kept, 0], -1, worst_ulps))
         np.add.at(self.counts[_ROWS], groups, rows_each)
+
+        self._count_freedom(measure, kept, rows_each)
 
         weight = max(1, ulps.shape[1] // SAMPLED_COLUMNS) if self.sampled else 1
         sample = ulps[:, ::weight]
@@ -64,6 +69,14 @@ class Tally:
         ):
             np.maximum.at(table, groups, values)
         return np.asarray(used)
+
+    def _count_freedom(self, measure: Measure, kept: slice, rows_each: int) -> None:
+        budget = measure.budget[kept]
+        maybe = np.flatnonzero((budget[:, 0] == np.inf) & ~measure.special[kept, 0])
+        self.outside += rows_each * int((budget[maybe] == np.inf).all(axis=1).sum())
+        if not self.telling:
+            self.telling = bool((np.abs(measure.true[kept]) > budget).any())
+            self.zero &= bool(((measure.true[kept] == 0) | measure.special[kept]).all())
 
     def _count_losses(self, measure: Measure, groups: Array, rows_each: int) -> None:
         kept = slice(len(groups))

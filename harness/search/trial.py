@@ -1,23 +1,28 @@
 """One call of a kernel, and what was wrong with it."""
 
+import math
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..core.dtypes import Array, Format, bits, wide
-from ..core.errors import UnsupportedError, UsageError
+from ..core.dtypes import Array, Format, wide
+from ..core.errors import OutOfTimeError, UnsupportedError, UsageError
 from ..core.layouts import CONTIGUOUS
 from ..implementations.kernel import Kernel, Outcome
 from ..judging.expectation import Measure
 from ..judging.judge import Depth, Judge
 from ..ops.case import Case
-from ..ops.op import Arrays
+from ..ops.op import Op
+from .batches import rows_in
 from .space import Space
 
 VALUE_KINDS = ("nonfinite", "inaccurate", "special-value")
 FATAL_KINDS = ("crash", "timeout")
+INTERRUPTED = "it was interrupted"
+OUT_OF_TIME = "--time ran out in its first round. Allow more, or pass --quick"
 SPOILT = (
     "after one call raised, so did every call in this process. Check it from the command line, "
     "where it can have a fresh one"
@@ -46,10 +51,28 @@ class Trial:
             (self.faults[kind].used for kind in VALUE_KINDS if kind in self.faults), default=0
         )
 
-    def failing_row(self, kind: str) -> int:
-        """The row of logits at fault; the first, if the op pools them."""
-        by_rows = self.measure is not None and len(self.measure.used) == self.case.rows
-        return self.faults[kind].row if by_rows else 0
+    def place(self, op: Op, kind: str) -> tuple[str, dict[str, int]]:
+        """The output at fault, and the index along each of its axes."""
+        if self.measure is None or kind not in VALUE_KINDS:
+            return "", {}
+        flat = self.faults[kind].row * self.measure.got.shape[1] + self.faults[kind].column
+        for (name, axes), value in zip(
+            op.signature.returns.items(), self.outcome.values, strict=True
+        ):
+            if flat < value.size:
+                index = map(int, np.unravel_index(flat, value.shape) if axes else ())
+                return name, dict(zip(axes, index, strict=True))
+            flat -= value.size
+        raise IndexError(flat)
+
+    def failing_row(self, op: Op, kind: str) -> int:
+        """The row of `op.logits` at fault; the first, as far as the output does not tell."""
+        index, sizes, row = self.place(op, kind)[1], self.case.sizes, 0
+        if "heads" in index:
+            index["query_heads"] = index["heads"] * sizes["query_heads"] // sizes["heads"]
+        for axis in ("batch", "query_heads", "rows"):
+            row = row * sizes.get(axis, 1) + index.get(axis, 0)
+        return row
 
     @property
     def sound(self) -> bool:
@@ -85,44 +108,30 @@ def wrong_values(measure: Measure, format: Format) -> dict[str, Array]:
     }
 
 
-def visible(space: Space, case: Case) -> Array:
-    """The logits in float64, with −inf where the op's own mask hides them."""
-    return np.where(space.op.hidden(case), -np.inf, wide(case.x))
-
-
-def arguments_of(space: Space, case: Case) -> Arrays:
-    return space.op.arguments(*case.parts)
-
-
-def layouts_of(case: Case, arguments: Arrays) -> tuple[str, ...]:
-    """An argument whose rows have come to differ can no longer be broadcast."""
-    return tuple(
-        CONTIGUOUS if layout == "broadcast" and (bits(array) != bits(array[:1])).any() else layout
-        for layout, array in zip(
-            case.layouts or [CONTIGUOUS] * len(arguments), arguments, strict=True
-        )
-    )
-
-
 @dataclass
 class Caller:
     """One cell's kernel, and what is known of its state. Several benches may share it."""
 
     kernel: Kernel
+    deadline: float = math.inf  # by time.monotonic
+    rows: int = 0  # sent so far
     previous: Case | None = None
     canary: Case | None = None  # the first case that it answered
     restarts: int = 0
     died: bool = False  # it has crashed or hung
     stopped: str = ""  # why it can be called no more
 
-    def call(self, case: Case, arguments: Arrays) -> Outcome:
+    def call(self, case: Case) -> Outcome:
+        if not self.stopped and time.monotonic() > self.deadline:
+            self.stopped = OUT_OF_TIME
         if self.stopped:
             return Outcome(message=self.stopped)
         self.previous = case
+        self.rows += rows_in(case.sizes)
         try:
-            outcome = self.kernel(arguments, layouts_of(case, arguments))
-        except UnsupportedError as error:
-            self.stopped = str(error)
+            outcome = self.kernel(case.arguments, case.layouts)
+        except (OutOfTimeError, UnsupportedError) as error:
+            self.stopped = str(error) or OUT_OF_TIME
             return Outcome(message=self.stopped)
         self.died |= outcome.failure in FATAL_KINDS
         return outcome
@@ -140,37 +149,34 @@ class Bench:
         self,
         caller: Caller,
         space: Space,
-        grade: str,
+        judge: Judge,
         watch: Callable[[Trial, Case | None], None] | None = None,
     ) -> None:
         check_float_mode(space.format)
         self.caller, self.space, self.watch = caller, space, watch
-        self.judge = Judge(space.op, space.format, grade)
+        self.judge = judge
 
     @property
     def kernel(self) -> Kernel:
         return self.caller.kernel
 
-    def arguments(self, case: Case) -> Arrays:
-        return arguments_of(self.space, case)
-
-    def call(self, case: Case, arguments: Arrays) -> Outcome:
-        outcome = self._run(case, arguments)
+    def call(self, case: Case) -> Outcome:
+        outcome = self._run(case)
         if outcome.values:
             self.caller.canary = self.caller.canary or case
         elif outcome.failure == "exception" and self.caller.canary:
             self._recover(self.caller.canary)
         return outcome
 
-    def _run(self, case: Case, arguments: Arrays) -> Outcome:
-        outcome = self.caller.call(case, arguments)
+    def _run(self, case: Case) -> Outcome:
+        outcome = self.caller.call(case)
         check_float_mode(self.space.format)
         return outcome
 
     def _recover(self, canary: Case) -> None:
         """After an illegal access on a GPU, every call raises until the process is replaced."""
         previous = self.caller.previous
-        outcome = self._run(canary, self.arguments(canary))
+        outcome = self._run(canary)
         if outcome.failure == "exception":
             self.caller.restart()
         elif self.watch:
@@ -180,11 +186,14 @@ class Bench:
         """What the kernel declined, if its exception is no fault."""
         if outcome.failure != "exception":
             return None
-        peaks = visible(self.space, case).max(axis=1)
+        seen = self.space.op.visible(case)
+        logits = [wide(case[name]) for name in self.space.op.logit_names]
         reasons = {
-            "NaN": np.isnan(wide(case.x)).any(),
-            "+inf": (wide(case.x) == np.inf).any(),
-            "fully masked rows": (peaks == -np.inf).any(),
+            "NaN": any(np.isnan(each).any() for each in logits),
+            "+inf": any((each == np.inf).any() for each in logits),
+            "fully masked rows": any(
+                (each.max(axis=1) == -np.inf).any() for each in (seen, *logits)
+            ),
             "strided arrays": set(case.layouts) - {CONTIGUOUS},
         }
         return next((reason for reason, present in reasons.items() if present), None)
@@ -216,11 +225,11 @@ class Bench:
         if self.watch:
             self._probe(case, "screen")
         else:
-            self.call(case, self.arguments(case))
+            self.call(case)
 
     def _probe(self, case: Case, depth: Depth) -> Trial:
         previous = self.caller.previous
-        trial = self.judged(case, self.call(case, self.arguments(case)), depth)
+        trial = self.judged(case, self.call(case), depth)
         if self.watch:
             self.watch(trial, previous)
         return trial
@@ -230,7 +239,7 @@ class Bench:
         faults = {kind: Fault() for kind in kinds if self.heeded(kind, case, np.array([np.inf]))}
         if not outcome.values:
             return Trial(case, outcome, None, faults)
-        measure = self.judge.measure(self.arguments(case), outcome.values, depth)
+        measure = self.judge.measure(case, outcome.values, depth)
         if measure.used.max() > 1:
             for kind, table in wrong_values(measure, self.space.format).items():
                 used = np.where(self.heeded(kind, case, table.max(axis=1))[:, None], table, 0)

@@ -1,12 +1,14 @@
 """The simplest failing case so far, and the test that a candidate must pass to replace it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from ..core.dtypes import Array, wide
+from ..core.signatures import TABLE
 from ..ops.case import Case
-from ..search.trial import Trial, visible
+from ..ops.roles import Labels
+from ..search.trial import Trial
 from .simplicity import complexity
 from .workbench import Workbench
 
@@ -22,7 +24,7 @@ class Best:
         self.bench, self.space, self.op = bench, bench.space, bench.space.op
         self.trial, self.kind, self.fit = trial, kind, fit
         self.goal = 1.0  # the share of budget that a candidate must exceed
-        self.complexity = complexity(trial.case, self.space.format)
+        self.complexity = complexity(self.space, trial.case)
         self.calls = self.elements = 0
 
     @property
@@ -38,41 +40,57 @@ class Best:
         if self.calls > MOST_CALLS or self.elements > MOST_ELEMENTS:
             return False
         candidate = self.fit(candidate)
-        simpler = complexity(candidate, self.space.format)
+        simpler = complexity(self.space, candidate)
         if simpler >= self.complexity:
             return False
         self.calls += 1
-        self.elements += candidate.x.size
+        self.elements += max(candidate.size // len(candidate.roles), candidate.rows * candidate.n)
         trial = self.bench.attempt(candidate)
         fault = trial.faults.get(self.kind)
         if fault and fault.used > self.goal:
             self.trial, self.complexity = trial, simpler
         return self.trial is trial
 
+    def first(self, candidates: Iterable[Case]) -> bool:
+        """Adopt the first of these that will do."""
+        return any(map(self.offer, candidates))
+
     def take(self, case: Case, axis: str, kept: Array | list[int]) -> bool:
         allowed = self.space.extent(axis).allows(len(kept))
-        return allowed and self.offer(self.op.take(case, axis, np.asarray(kept)))
+        if allowed and self.space.square and axis == "n":  # each query goes with its own key
+            case = case.take("rows", np.asarray(kept))
+        return allowed and self.offer(case.take(axis, np.asarray(kept)))
 
-    def put(self, position: int, values: Array) -> bool:
-        part = self.space.format.saturate(values)
-        return self.offer(self.case.with_part(position, part))
+    def holding(self, name: str, values: Array) -> Case:
+        """The case with these float64 values in an argument."""
+        return self.case.with_arrays(**{name: self.space.format.saturate(np.asarray(values))})
 
     def notable(self, axis: str) -> list[int]:
         """The positions likeliest to matter, most likely first."""
-        case, fault = self.case, self.trial.faults[self.kind]
-        row = self.trial.failing_row(self.kind)
-        seen = visible(self.space, case)
-        if axis == "rows":
-            peak = seen.max(axis=1)
-            found = [row, peak.argmax(), peak.argmin(), seen.min(axis=1).argmin()]
-        elif axis == "n":
-            labels = [
-                part[min(row, len(part) - 1)] for part in case.parts if part.dtype.kind == "i"
-            ]
-            sides = [np.abs(wide(p[row])).argmax() for p in case.parts[1:] if p.shape == seen.shape]
-            found = [seen[row].argmax(), *labels, fault.column, seen[row].argmin(), *sides]
-            found.append(wide(case.x[row]).argmax())
-        else:
-            found = []
-        length = self.op.length(case, axis)
-        return list(dict.fromkeys(int(at) for at in (*found, length - 1, 0) if at < length))
+        case, index = self.case, self.trial.place(self.op, self.kind)[1]
+        if "query_heads" in index:
+            index["heads"] = index["query_heads"] * case.sizes["heads"] // case.sizes["query_heads"]
+        at_fault = [index[axis]] if axis in index else []
+        found: list[int | np.integer] = [*at_fault]
+        if axis in ("rows", "n") and self.op.holds_logits:
+            row, seen = self.trial.failing_row(self.op, self.kind), self.op.visible(case)
+            if axis == "rows":
+                peak = seen.max(axis=1)
+                extremes = (peak.argmax(), peak.argmin(), seen.min(axis=1).argmin())
+                found += [at % case.rows for at in extremes]
+            else:
+                labels, sides = self._pointed_at(row)
+                found = [seen[row].argmax(), *labels, *at_fault, seen[row].argmin(), *sides]
+                found.append(self.op.logits(case)[row].argmax())
+        length = case.sizes[axis]
+        return list(dict.fromkeys(int(at) for at in (*found, length - 1, 0) if 0 <= at < length))
+
+    def _pointed_at(self, row: int) -> tuple[list[int], list[int]]:
+        """In one row: the labels' columns, and the columns of other arguments' largest values."""
+        labels, sides = [], []
+        for name, role in list(self.case.roles.items())[1:]:
+            if isinstance(role, Labels):
+                labels.append(int(self.case[name][row]))
+            elif role.axes == TABLE:
+                sides.append(int(np.abs(wide(self.case[name][row])).argmax()))
+        return labels, sides

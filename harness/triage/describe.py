@@ -5,30 +5,41 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.dtypes import FORMATS, Array, bits, is_float
+from ..core.dtypes import FORMATS, Array, bits, format_of, is_float
+from ..core.errors import UsageError
 from ..core.layouts import CONTIGUOUS, LAYOUTS
 from ..core.records import Finding, Stored
 from ..ops.case import Case
 from ..ops.op import Op
-from ..search.trial import VALUE_KINDS, Bench, Trial, layouts_of
+from ..search.trial import VALUE_KINDS, Bench, Trial
 from .diagnose import REMEDIES
 from .found import Found
+from .simplicity import collapsed
 
 LISTED = 12  # values or runs shown of one row
 LARGEST_KEPT = 2**13  # elements of an input from before shrinking
 
 
-def stored(op: Op, case: Case | None) -> tuple[Stored, ...]:
-    if case is None:
-        return ()
-    arguments = op.arguments(*case.parts)
-    return tuple(map(Stored.of, arguments, layouts_of(case, arguments)))
+def stored(case: Case | None) -> tuple[Stored, ...]:
+    return tuple(map(Stored.of, case.arguments, case.layouts)) if case else ()
 
 
 def restored(op: Op, arguments: Sequence[Stored], before: Sequence[Stored] = ()) -> Case:
-    parts = op.parts(*(argument.values() for argument in arguments))
-    layouts = tuple(argument.layout for argument in arguments)
-    return Case(parts, layouts, restored(op, before) if before else None)
+    """Raises UsageError if the arguments do not fit the op."""
+    arrays = dict(zip(op.roles, (argument.values() for argument in arguments), strict=False))
+    try:
+        if op.forward and len(arrays) == len(op.forward.roles) < len(op.roles):
+            # Format 1 had no cotangent where it was 1 for each row.
+            arrays["g"] = np.ones(len(arrays["x"]), arrays["x"].dtype)
+        (n,) = op.signature.sizes([array.shape for array in arrays.values()]).get("n", (1,))
+        for name, role in op.roles.items():
+            if role.checked(name, arrays[name], n).ndim != len(role.axes):
+                raise ValueError(name)
+    except (ValueError, KeyError):
+        raise UsageError(f"A stored input is damaged: it does not fit {op.name}.") from None
+    layouts = zip(op.roles, (argument.layout for argument in arguments), strict=False)
+    strides = {name: layout for name, layout in layouts if layout != CONTIGUOUS}
+    return Case(op.roles, arrays, strides, restored(op, before) if before else None)
 
 
 def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Finding:
@@ -36,7 +47,7 @@ def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Findin
     position, got, expected, allowed = "", None, None, None
     if trial.measure is not None and found.kind in VALUE_KINDS:
         at = fault.row, fault.column
-        position = _position(op, trial, fault.row * trial.measure.got.shape[1] + fault.column, axis)
+        position = _position(op, trial, found.kind, axis)
         got, expected, allowed = (
             float(table[at])
             for table in (trial.measure.got, trial.measure.true, trial.measure.budget)
@@ -47,7 +58,7 @@ def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Findin
     if found.cause == "low-precision" and device not in (None, "cpu") and not op.signature.by_rows:
         remedy += " On a GPU, TF32 matrix products do this."
     unshrunk = found.unshrunk.case
-    small = sum(array.size for array in op.arguments(*unshrunk.parts)) <= LARGEST_KEPT
+    small = unshrunk.size <= LARGEST_KEPT
     return Finding(
         op=op.name,
         dtype=bench.space.format.name,
@@ -65,21 +76,18 @@ def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Findin
         origin=found.origin,
         snippet=_snippet(bench, trial, axis, position, expected),
         axis=axis,
-        arguments=stored(op, trial.case),
-        before=stored(op, trial.case.before),
-        worst=stored(op, unshrunk if small else None),
+        arguments=stored(trial.case),
+        before=stored(trial.case.before),
+        worst=stored(unshrunk if small else None),
         worst_budget_used=max(fault.used, found.unshrunk.faults[found.kind].used),
         repeatable=found.repeatable,
     )
 
 
-def _position(op: Op, trial: Trial, flat: int, axis: int) -> str:
-    for name, value in zip(op.signature.returns, trial.outcome.values, strict=True):
-        if flat < value.size:
-            index = np.unravel_index(flat, value.shape)[:: -1 if axis == 0 else 1]
-            return f"{name}[{', '.join(map(str, index))}]".removesuffix("[]")
-        flat -= value.size
-    raise IndexError(flat)
+def _position(op: Op, trial: Trial, kind: str, axis: int) -> str:
+    name, index = trial.place(op, kind)
+    numbers = [str(number) for number in index.values()][:: -1 if axis == 0 else 1]
+    return f"{name}[{', '.join(numbers)}]".removesuffix("[]")
 
 
 def _blame(op: Op, trial: Trial) -> str:
@@ -88,11 +96,11 @@ def _blame(op: Op, trial: Trial) -> str:
         return ""
     ends = np.cumsum([value.size for value in trial.outcome.values])
     worst = [part.max() for part in np.split(trial.measure.used[0], ends[:-1])]
-    verdicts = (
+    *first, last = (
         f"{name} is {'wrong' if used > 1 else 'right'}"
         for name, used in zip(op.signature.returns, worst, strict=True)
     )
-    return f"{' and '.join(verdicts)}: "
+    return f"{', '.join(first)} and {last}: "
 
 
 def _symptom(found: Found, got: float | None, true: float | None, allowed: float | None) -> str:
@@ -112,26 +120,18 @@ def _symptom(found: Found, got: float | None, true: float | None, allowed: float
     return f"off by {used:.3g} times the budget"
 
 
-def _named(op: Op, case: Case, axis: int) -> dict[str, tuple[Array, str]]:
-    """What a reader needs to see, as the kernel got it, with each array's layout."""
-    arguments = op.arguments(*case.parts)
-    if op.recipe:
-        return {"scores": (case.x, CONTIGUOUS)}
-    pairs = zip(op.signature.arguments, arguments, layouts_of(case, arguments), strict=True)
-    return {name: (array.T if axis == 0 else array, layout) for name, array, layout in pairs}
+def _named(case: Case, axis: int) -> dict[str, Array]:
+    """The arguments as the kernel got them."""
+    return {name: case[name].T if axis == 0 else case[name] for name in case.roles}
 
 
 def shown(op: Op, case: Case, axis: int) -> dict[str, str]:
-    lines = {
-        name: _array_text(array, axis) + (f", {layout}" if layout != CONTIGUOUS else "")
-        for name, (array, layout) in _named(op, case, axis).items()
-    }
-    if op.recipe:
-        layouts = case.layouts or [CONTIGUOUS] * 3
-        for name, array, layout in zip(
-            op.signature.arguments, op.arguments(*case.parts), layouts, strict=True
-        ):
-            lines[name] = f"shape {array.shape}" + (f", {layout}" if layout != CONTIGUOUS else "")
+    lines = {}
+    if op.samplers and op.holds_logits:  # they are what went through the softmax
+        scores = format_of(case.arguments[0].dtype).saturate(op.visible(case))
+        lines["scores"] = _array_text(scores)
+    for (name, array), layout in zip(_named(case, axis).items(), case.layouts, strict=True):
+        lines[name] = _array_text(array, axis) + (f", {layout}" if layout != CONTIGUOUS else "")
     if case.before:
         lines["after"] = "a call with " + next(iter(shown(op, case.before, axis).values()))
     return lines
@@ -149,7 +149,9 @@ def _number(value: Array) -> str:
 
 
 def _array_text(array: Array, axis: int = -1) -> str:
-    if array.size > 4 and array.ndim == 2 and is_float(array) and not bits(array).any():
+    if not array.ndim:
+        return _number(array)
+    if array.size > 4 and array.ndim >= 2 and is_float(array) and not bits(array).any():
         return f"zeros{array.shape}"
     if axis == 0 and array.ndim == 2 and array.size > LISTED:
         return f"{_array_text(array.T)}.T"
@@ -167,26 +169,25 @@ def _literal(array: Array) -> str:
     def listed(values: Array) -> str:
         if values.ndim > 1:
             return f"[{', '.join(map(listed, values))}]"
-        text = _number if len(values) < 200 else lambda value: repr(value.item())
-        return f"[{', '.join(map(text, values))}]".replace("inf", "np.inf").replace("nan", "np.nan")
+        text = _number if array.size < 200 else lambda value: repr(value.item())
+        numbers = ", ".join(map(text, np.atleast_1d(values)))
+        numbers = numbers.replace("inf", "np.inf").replace("nan", "np.nan")
+        return f"[{numbers}]" if values.ndim else numbers
 
     if array.size <= LISTED:
         return f"np.array({listed(array)}, {dtype})"
-    values, counts = _runs(array.ravel())
-    if len(values) == 1:
-        return f"np.full({array.shape}, {listed(values)[1:-1]}, {dtype})"
-    repeated = f".repeat({counts})" if len(values) < array.size else ""
-    return f"np.array({listed(values)}, {dtype}){repeated}.reshape{array.shape}".replace(",)", ")")
+    shape, (array, counts) = array.shape, collapsed(array)
+    if array.size == 1:
+        return f"np.full({shape}, {listed(array.reshape(()))}, {dtype})"
+    repeats = (f".repeat({each}, {axis})" for axis, each in enumerate(counts) if max(each) > 1)
+    return f"np.array({listed(array)}, {dtype}){''.join(repeats)}"
 
 
-def _assignments(op: Op, case: Case, axis: int) -> list[str]:
-    lines = [f"{name} = {_literal(array)}" for name, (array, _) in _named(op, case, axis).items()]
-    if op.recipe:
-        lines.append(op.recipe(case))
-    layouts = layouts_of(case, op.arguments(*case.parts))
-    for name, layout in zip(op.signature.arguments, layouts, strict=True):
+def _assignments(case: Case, axis: int) -> list[str]:
+    lines = [f"{name} = {_literal(array)}" for name, array in _named(case, axis).items()]
+    for name, layout in zip(case.roles, case.layouts, strict=True):
         if layout != CONTIGUOUS:
-            turn = ".T" * (axis == 0 and layout == "broadcast")
+            turn = ".T" if axis == 0 and layout == "broadcast" else ""
             lines.append(f"{name} = {LAYOUTS[layout].format(name + turn)}{turn}")
     return lines
 
@@ -197,8 +198,8 @@ def _snippet(bench: Bench, trial: Trial, axis: int, position: str, true: float |
     lines = ["import ml_dtypes"] * (bench.space.format.name == "bfloat16")
     lines += ["import numpy as np", bench.kernel.traits.source, ""]
     if case.before:
-        lines += [*_assignments(op, case.before, axis), f"{call}  # the earlier call"]
-    lines += _assignments(op, case, axis)
+        lines += [*_assignments(case.before, axis), f"{call}  # the earlier call"]
+    lines += _assignments(case, axis)
     if position:
         # An output may keep the reduced axis, so take it by position in the flat array.
         value = f"{position}.item()" if "[" in position else f"float({position})"

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.dtypes import FORMATS, wide
+from ..core.dtypes import FORMATS, Array, wide
 from ..core.layouts import CONTIGUOUS
 from ..ops.case import Case
 from ..search.failures import SHORT
@@ -46,9 +46,15 @@ UNDERFLOWS = (17.33, 103.97, 745.13)
 
 def diagnose(probes: Probes) -> str | None:
     """The first rule that applies decides."""
+    if not probes.op.holds_logits:
+        return None
     rules = _VALUE_RULES if probes.kind in VALUE_KINDS else (_context, _failure)
     cause = next(filter(None, (rule(probes) for rule in rules)), None)
     return None if cause == UNKNOWN else cause
+
+
+def _sides(case: Case) -> list[Array]:
+    return [wide(case[name]) for name, role in case.roles.items() if role.axes == ("rows", "n")][1:]
 
 
 def _nonfinite(trial: Trial) -> bool:
@@ -64,7 +70,7 @@ def _context(probes: Probes) -> str | None:
         return None
     # Order cannot matter among equal values, unless strides select a path with a narrower sum.
     flats = (probes.space.plain(np.zeros((2, n))) for n in (3, 4099))
-    short, long = (probes.run(replace(flat, layouts=probes.case.layouts)) for flat in flats)
+    short, long = (probes.run(replace(flat, strides=probes.case.strides)) for flat in flats)
     narrow = probes.case.n > 2 and short.sound and long.wrong and probes.flat(4099).sound
     return "narrow-accumulator" if narrow else "layout"
 
@@ -78,7 +84,7 @@ def _failure(probes: Probes) -> str | None:
 
 
 def _special_rows(probes: Probes) -> str | None:
-    if np.isnan(wide(probes.case.x)).any():
+    if np.isnan(probes.op.logits(probes.case)).any():
         if probes.kind == "special-value":
             return "nan-swallowed"
         # It harms a healthy row, as a maximum taken over the whole batch does.
@@ -87,10 +93,10 @@ def _special_rows(probes: Probes) -> str | None:
 
 
 def _masks(probes: Probes) -> str | None:
-    x = wide(probes.case.x)
+    x = probes.op.logits(probes.case)
     if np.isposinf(x).any():
         return "masking"
-    if not (np.isneginf(x) | probes.op.hidden(probes.case)).any():
+    if not np.isneginf(probes.op.visible(probes.case)).any():
         return None
     # If a very low finite logit breaks it too, the gap is the trigger and not the mask.
     depths = (0, DEEP_GAP, probes.space.format.largest / 4)
@@ -132,14 +138,14 @@ def _cancels_in_16_bits(probes: Probes) -> bool:
     case = probes.case
     if probes.space.format.precision > 11 or case.n <= 2 or len(np.unique(probes.logits)) > 1:
         return False
-    sides = [wide(part) for part in case.parts[1:] if part.shape == case.x.shape]
+    sides = _sides(probes.case)
     cancels = any(abs(side.sum()) < 0.2 * np.abs(side).sum() for side in sides)
     return cancels and probes.flat(case.n).sound
 
 
 def _overflows_in_16_bits(probes: Probes) -> bool:
     """Cotangents that are each in range, but whose sum is not."""
-    sides = [wide(part) for part in probes.case.parts[1:] if part.shape == probes.case.x.shape]
+    sides = _sides(probes.case)
     total = max((np.abs(side).sum(axis=1).max() for side in sides), default=0)
     large = FORMATS["float16"].largest < total < 1e30
     calm = cures.calmed(probes.space, probes.case)
@@ -158,7 +164,7 @@ def _batch(probes: Probes) -> str | None:
             return "size-boundary" if case.rows > 2 else UNKNOWN
         return "narrow-accumulator" if case.rows > SHORT or probes.kind == "nonfinite" else None
     if 1 < case.rows <= SHORT and probes.cured_by(cures.recentred):
-        alike = op.take(case, "rows", np.full(case.rows, probes.failing_row))
+        alike = case.take("rows", np.full(case.rows, probes.failing_row))
         if probes.run(alike).sound:
             return "wrong-shift"
     return "size-boundary" if not op.pooled and probes.safe_height else None
@@ -229,9 +235,11 @@ def _lost_to_a_gap(probes: Probes) -> str | None:
         return "wrong-shift"
     # A wrong shift spoils the winner's result too, and starts at no point of underflow.
     x = probes.space.logits(np.array([[0, -DEEP_GAP]]))
-    winner = probes.run(Case((x, *probes.op.plain(probes.space.format, -x).parts[1:]))).measure
+    winner = probes.run(
+        probes.space.with_logits(probes.op.plain(probes.space.format, -x), wide(x))
+    ).measure
     # But a label or cotangent can carry the loser's 0 * inf over to it.
-    underflow = probes.op.sides and any(
+    underflow = len(probes.op.roles) > 1 and any(
         _nonfinite(row(0, -1.2 * gap)) and not _nonfinite(row(0, -0.55 * gap)) for gap in UNDERFLOWS
     )
     spared = winner is not None and np.isfinite(winner.got[0, 0])

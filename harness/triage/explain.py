@@ -43,13 +43,13 @@ def as_it_was(bench: Bench, failure: Failure, note: str = "") -> Found | None:
     """The failure unshrunk, if mpmath confirms it. With no `note` to say why, it is tried again."""
     if not _confirmed(bench, failure):
         return None
-    kind, quiet = failure.kind, Bench(bench.caller, bench.space, bench.judge.grade)
+    kind, quiet = failure.kind, Bench(bench.caller, bench.space, bench.judge)
     seen = quiet.judged(failure.case, failure.outcome)
     found = Found(kind, None, seen, seen, failure.origin, note=note)
     if note:
         return found
     if failure.row is not None:
-        alone = bench.space.fit(bench.space.op.take(failure.case, "rows", np.array([failure.row])))
+        alone = bench.space.fit(failure.case.take("rows", np.array([failure.row])))
         if kind in (trial := quiet.attempt(alone, "confirm")).faults:
             return replace(found, trial=trial)
     if kind in quiet.attempt(failure.case).faults or bench.caller.stopped:
@@ -62,7 +62,7 @@ def _confirmed(bench: Bench, failure: Failure) -> bool:
     op, case, outcome = bench.space.op, failure.case, failure.outcome
     if failure.row is not None and op.signature.by_rows:
         row = np.array([failure.row])
-        case = op.take(case, "rows", row)
+        case = case.take("rows", row)
         outcome = replace(outcome, values=tuple(value[row] for value in outcome.values))
     trial: Trial = bench.judged(case, outcome, "confirm")
     return failure.kind in trial.faults

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.dtypes import bits
 from ..ops.case import Case
 from ..search.failures import PLAIN, PROBE, SHORT, STATE, Failure
 from ..search.trial import FATAL_KINDS, VALUE_KINDS, Trial
@@ -48,7 +47,7 @@ class Triage:
     def _sort(self, queue: list[Failure]) -> None:
         # A fault on ordinary rows comes first, as it shows in many ways on the others.
         for failure in (each for each in queue if each.origin == "ordinary"):
-            small = failure.case.n <= SHORT and failure.case.x.size <= 2 * CHEAP
+            small = failure.case.n <= SHORT and failure.case.rows * failure.case.n <= 2 * CHEAP
             if failure.kind in VALUE_KINDS and small:
                 self._pursue(failure, cures.ordinary(self.bench.space, failure.case))
         tried = set()
@@ -66,19 +65,19 @@ class Triage:
         case = failure.case
         if failure.row is None or case.rows == 1:
             return False
-        alone = self.bench.space.op.take(case, "rows", np.array([failure.row]))
+        alone = case.take("rows", np.array([failure.row]))
         if self._pursue(failure, alone):
             return True
         # If a fence changed the row, that is likely why it passed.
-        fenced = not _same(self.fences.apply(alone, failure.kind), alone)
-        return fenced and not case.layouts and case.x.size >= CHEAP
+        fenced = not self.fences.apply(alone, failure.kind).same_as(alone)
+        return fenced and not case.strides and case.rows * case.n >= CHEAP
 
     def _pursue(self, failure: Failure, case: Case) -> bool:
         """Shrink the case again and again, until the fences stop it. True if it failed at all."""
         kind, failed = failure.kind, False
         while kind not in self.fences.closed and self.shrinks < MOST_SHRINKS:
             fenced = self.fences.apply(case, kind)
-            if kind in FATAL_KINDS and _same(fenced, failure.case):
+            if kind in FATAL_KINDS and fenced.same_as(failure.case):
                 trial = self.bench.judged(fenced, failure.outcome)  # too slow to repeat
             else:
                 trial = self.bench.attempt(fenced)
@@ -113,7 +112,7 @@ class Triage:
         if kind not in confirmed.faults:
             return False
         bench = self.bench
-        if bench.judge.grade != "stable":  # the causes are mistakes at the stable grade
+        if bench.judge.grade == "accurate":  # the causes are mistakes at the stable grade
             bench = copy.copy(bench)
             bench.judge = replace(bench.judge, grade="stable")
         if kind == "inaccurate" and bench.judged(case, outcome).sound:
@@ -140,9 +139,3 @@ class Triage:
         """Whether stale state, found earlier, now breaks even the simplest row."""
         stale = kind in VALUE_KINDS and any(found.cause == "stale-state" for found in self.found)
         return stale and not self.bench.attempt(self.bench.space.plain([0])).sound
-
-
-def _same(first: Case, second: Case) -> bool:
-    pairs = zip(first.parts, second.parts, strict=True)
-    equal = (np.array_equal(bits(one), bits(other)) for one, other in pairs)
-    return first.layouts == second.layouts and all(equal)

@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..core.dtypes import Array, is_float
+from ..core.dtypes import Array
 from ..implementations.kernel import Outcome
 from ..ops.case import Case
-from ..search.trial import Trial, gross, visible
+from ..search.trial import Trial, gross
 from . import cures
 from .workbench import Workbench
 
@@ -23,8 +23,8 @@ class Probes:
         self.bench, self.space, self.op = bench, bench.space, bench.space.op
         self.trial, self.case, self.kind = trial, trial.case, kind
         self.gross = gross(self.space.format)
-        self.failing_row = trial.failing_row(kind)
-        self.logits = visible(self.space, self.case)[self.failing_row]
+        self.failing_row = trial.failing_row(self.op, kind)
+        self.logits = self.space.op.visible(self.case)[self.failing_row]
         self._sparse_results: dict[int, list[bool]] = {}
 
     def run(self, case: Case) -> Trial:
@@ -51,7 +51,7 @@ class Probes:
         shape = {"rows": self.case.rows, "n": self.case.n, axis: length}
         if not self.bench.holds(shape["rows"], shape["n"]):
             return Trial(self.case, Outcome())
-        return self.run(self.op.resize(self.case, axis, length))
+        return self.run(self.case.resize(axis, length))
 
     def sparse(self, n: int) -> Iterator[Array]:
         """Rows whose mass sits in two columns, so that they test positions and not a long sum."""
@@ -68,9 +68,9 @@ class Probes:
 
     def _breaks(self, row: Array) -> bool:
         case = self.space.plain(row)
-        for position, side in enumerate(case.parts[1:], 1):
-            if is_float(side) and side.shape == (case.rows, len(row)):  # sparse cotangents too
-                case = case.with_part(position, side * (row > NEGLIGIBLE))
+        for name, role in list(case.roles.items())[1:]:
+            if not role.dtype and not role.limited and role.axes == ("rows", "n"):
+                case = case.with_arrays(**{name: case[name] * (row > NEGLIGIBLE)})
         trial = self.run(case)
         return trial.measure is None or trial.wrong > self.gross
 

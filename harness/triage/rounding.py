@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.dtypes import is_float, wide
+from ..core.dtypes import Array, count_runs, wide
+from ..core.signatures import TABLE
+from ..ops.case import Case
 from . import cures
 from .best import Best
-from .simplicity import FEW_VALUES, count_runs
+from .simplicity import FEW_VALUES, in_use
 
 ROUND_SIZES = (
     *(0, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000),
@@ -18,24 +20,32 @@ ROUND_SIZES = (
 
 
 def simplify(best: Best) -> None:
-    best.offer(replace(best.case, parts=best.op.plain(best.space.format, best.case.x).parts))
-    for cure in (cures.ordinary, cures.unmasked, cures.recentred, cures.calmed):
-        best.offer(cure(best.space, best.case))
-    _move_offset(best)
-    for position, part in enumerate(best.case.parts):
-        if is_float(part):
-            flatten(best, position)
-            _round_values(best, position)
-        else:
-            best.offer(best.case.with_part(position, np.full_like(part, part.dtype == bool)))
-    order = np.argsort(wide(best.case.x[0]), kind="stable")
-    any(best.take(best.case, "n", sorting) for sorting in (order, order[::-1]))
-    if before := best.case.before:
-        for size in ROUND_SIZES[: ROUND_SIZES.index(1000) + 1]:
-            if best.offer(
-                replace(best.case, before=before.with_part(0, np.full(before.x.shape, size)))
-            ):
-                break
+    if best.op.holds_logits:
+        best.offer(plain_sides(best, best.case))
+        for cure in (cures.ordinary, cures.unmasked, cures.recentred, cures.calmed):
+            best.offer(cure(best.space, best.case))
+        _move_offset(best)
+    for name, role in best.case.roles.items():
+        best.first(best.case.with_arrays(**{name: each}) for each in role.simpler(best.case[name]))
+        if not role.dtype:
+            flatten(best, name)
+            _round_values(best, name)
+    if best.op.signature.by_rows:
+        order = np.argsort(wide(best.case["x"][0]), kind="stable")
+        best.first(best.case.take("n", sorting) for sorting in (order, order[::-1]))
+    if (before := best.case.before) and best.op.holds_logits:
+        shape = best.op.logits(before).shape
+        best.first(
+            replace(best.case, before=best.space.with_logits(before, np.full(shape, float(size))))
+            for size in ROUND_SIZES[: ROUND_SIZES.index(1000) + 1]
+        )
+
+
+def plain_sides(best: Best, case: Case) -> Case:
+    """The same logits, with plain values in every other argument."""
+    if not best.op.signature.by_rows:
+        return case
+    return case.with_arrays(**best.op.plain(best.space.format, case["x"]).arrays)
 
 
 def _move_offset(best: Best) -> None:
@@ -43,52 +53,61 @@ def _move_offset(best: Best) -> None:
     case, peak = best.case, float(cures.peaks(best.space, best.case).flat[0])
     centred = cures.shifted(best.space, case, peak)
     if case.n > 1 or case.rows > 1:
-        any(best.offer(cures.shifted(best.space, centred, -to)) for to in _rounder(peak))
+        best.first(cures.shifted(best.space, centred, -to) for to in _rounder(peak))
 
 
-def flatten(best: Best, position: int) -> None:
-    """Replace stretches of different values by runs of one."""
-    values = wide(best.case.parts[position])
+def flatten(best: Best, name: str) -> None:
+    """Replace stretches of different values by runs of one. Channels that are clear stay so."""
+    values, axes = wide(best.case[name]), best.case.roles[name].axes
     if count_runs(values) <= 2:
         return
-    typical = np.sort(values, axis=None)[values.size // 2]
-    fills = list(dict.fromkeys((0.0, 1.0, typical, values.min(), values.max())))
-    if any(best.put(position, np.full_like(values, fill)) for fill in fills):
+    clear = np.zeros(values.shape, bool)
+    if axes[-1] in best.op.fixed_axes:
+        clear |= ~in_use(best.case, name, axes[-1])
+    if clear.all():
         return
-    if values.shape == best.case.x.shape:
+    typical = np.sort(values[~clear])[np.count_nonzero(~clear) // 2]
+    fills = list(dict.fromkeys((0.0, 1.0, typical, values.min(), values.max())))
+
+    def fill_around(spared: Array) -> bool:
+        return best.first(best.holding(name, np.where(spared, values, fill)) for fill in fills)
+
+    if fill_around(clear):
+        return
+    if axes == TABLE:
         rows, columns = best.notable("rows"), best.notable("n")
         for count in (1, 2, len(columns)):
             spared = np.zeros(values.shape, bool)
             spared[np.ix_(rows[:count], columns[:count])] = True
-            if any(best.put(position, np.where(spared, values, fill)) for fill in fills):
+            if fill_around(spared):
                 break
     for pieces in (2, 4, 8, 16):
-        for piece in np.array_split(np.arange(values.size), pieces):
-            values = wide(best.case.parts[position])
-            if len(piece) > 1 and count_runs(values) > FEW_VALUES // 2:
-                stretch = values.reshape(-1)[piece[0] : piece[-1] + 1]
-                for fill in (np.sort(stretch)[len(piece) // 2], stretch.max()):
-                    stretch[:] = fill
-                    if best.put(position, values):
+        for piece in np.array_split(np.flatnonzero(~clear), pieces):
+            values = wide(best.case[name])
+            if len(piece) > 1 and count_runs(values[~clear]) > FEW_VALUES // 2:
+                stretch = np.sort(values.flat[piece])
+                for fill in (stretch[len(piece) // 2], stretch[-1]):
+                    values.flat[piece] = fill
+                    if best.offer(best.holding(name, values)):
                         break
 
 
-def _round_values(best: Best, position: int) -> None:
-    values = wide(best.case.parts[position])
+def _round_values(best: Best, name: str) -> None:
+    values = wide(best.case[name])
     if len(np.unique(values)) > 2:
         small = np.abs(values) < 1e15
         rounded = (np.round(np.where(small, values, 0), places) + 0.0 for places in range(3))
-        any(best.put(position, np.where(small, each, values)) for each in rounded)
+        best.first(best.holding(name, np.where(small, each, values)) for each in rounded)
     tried: set[str] = set()
     for _ in range(FEW_VALUES):  # the largest value not yet tried, among those that remain
-        values = wide(best.case.parts[position])
+        values = wide(best.case[name])
         distinct = np.unique(values).tolist()
         value = max((each for each in distinct if str(each) not in tried), key=abs, default=None)
         if value is None:
             break
         here = np.isnan(values) if math.isnan(value) else values == value
         choices = (0.0, *(distinct if len(distinct) <= 4 else ()), *_rounder(value))
-        if not any(best.put(position, np.where(here, simpler, values)) for simpler in choices):
+        if not best.first(best.holding(name, np.where(here, to, values)) for to in choices):
             tried.add(str(value))
 
 

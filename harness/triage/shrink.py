@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..core.layouts import CONTIGUOUS
 from ..ops.case import Case
 from ..search.failures import PLAIN
 from ..search.onsets import first_failing
@@ -40,24 +39,22 @@ def _goal(used: float, plain: float) -> float:
 
 
 def _drop_strides(best: Best) -> None:
-    if best.offer(replace(best.case, layouts=())):
-        return
-    for position in range(len(best.case.layouts)):
-        layouts = list(best.case.layouts)
-        layouts[position] = CONTIGUOUS
-        best.offer(replace(best.case, layouts=tuple(layouts)))
+    best.offer(replace(best.case, strides={}))
+    for name in best.case.strides:
+        others = {key: layout for key, layout in best.case.strides.items() if key != name}
+        best.offer(replace(best.case, strides=others))
 
 
 def length_at_onset(bench: Workbench, case: Case) -> int | None:
     """The least length at which the case fails at all."""
     space = bench.space
-    if case.n <= 2 or space.n.only:
+    if case.n <= 2 or space.n.only or "n" in space.op.fixed_axes:
         return None
 
     def fails(n: int) -> bool:
         if n == case.n:
             return True
-        shorter = bench.attempt(space.fit(space.op.resize(case, "n", n)))
+        shorter = bench.attempt(space.fit(case.resize("n", n)))
         return shorter.known or bool(shorter.faults.keys() - {"mutated-input"})
 
     if not fails(case.n - 1):

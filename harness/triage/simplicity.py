@@ -5,46 +5,75 @@ import math
 
 import numpy as np
 
-from ..core.dtypes import Array, Format, bits, is_float, wide
-from ..core.layouts import CONTIGUOUS
+from ..core.dtypes import Array, Format, bits, count_runs, is_float, wide
 from ..ops.case import Case
+from ..ops.roles import Values
+from ..search.space import Space
 
 FEW_VALUES = 12
+UNREADABLE = 1e5  # the cost of an array with too many values to look at one by one
+LAST_RESORT = 1e4  # of an infinity, or a mask
 
 
-def count_runs(array: Array) -> int:
-    flat = bits(array).ravel()
-    return int(np.count_nonzero(flat[1:] != flat[:-1])) + 1
+def collapsed(array: Array) -> tuple[Array, list[list[int]]]:
+    """The array without entries that repeat the one before, and each axis's counts of them."""
+    counts = []
+    for axis, length in enumerate(array.shape):
+        patterns = bits(np.moveaxis(array, axis, 0)).reshape(length, -1)
+        starts = np.flatnonzero(np.r_[True, (patterns[1:] != patterns[:-1]).any(axis=1)])
+        counts.append(np.diff(starts, append=length).tolist())
+        array = array.take(starts, axis) if len(starts) < length else array
+    return array, counts
+
+
+def in_use(case: Case, name: str, axis: str) -> Array:
+    """Which entries along an axis of this argument hold anything but zeros."""
+    array, position = case[name], case.roles[name].axes.index(axis)
+    others = tuple(each for each in range(array.ndim) if each != position)
+    return np.asarray((array != 0).any(axis=others))
+
+
+def holders(case: Case, axis: str) -> list[str]:
+    """The floating-point arguments that have this axis."""
+    return [name for name, role in case.roles.items() if axis in role.axes and not role.dtype]
 
 
 @functools.lru_cache(4096)
 def _cost(value: float, format: Format) -> float:
-    """How far a value is from round: its digits, then its size. An infinity is a last resort."""
+    """How far a value is from round: its digits, then its size, and then its sign."""
     if not math.isfinite(value):
-        return 1e4
+        return LAST_RESORT
     if value == 0:
         return 0
     digits = format.shortest(abs(value)).partition("e")[0].replace(".", "").strip("0")
-    return (
-        10 * len(digits)
-        + math.log1p(abs(math.log2(abs(value))))
-        + (abs(value) < 1)
-        + (value < 0) / 100
-    )
+    size = math.log1p(abs(math.log2(abs(value)))) + (1 if abs(value) < 1 else 0)
+    return 10 * len(digits) + size + (0.01 if value < 0 else 0)
 
 
-def complexity(case: Case, format: Format) -> tuple[float, ...]:
+def complexity(space: Space, case: Case) -> tuple[float, ...]:
     """Shrinking only ever lowers this, so it ends."""
     cost = 0.0
-    for part in case.parts:
-        if not is_float(part):
-            cost += count_runs(part) + (part.dtype == bool and not part.all()) * 1e4
-        elif (runs := count_runs(part)) > 4 * FEW_VALUES:
-            cost += 1e5 + runs
+    for array in case.arguments:
+        if array.ndim > 2:
+            array = collapsed(array)[0]
+        runs = count_runs(array)
+        if not is_float(array):
+            cost += runs + (LAST_RESORT if array.dtype == bool and not array.all() else 0)
+        elif runs > 4 * FEW_VALUES:
+            cost += UNREADABLE + runs
         else:
-            flat = bits(part).ravel()
-            starts = flat[np.r_[True, flat[1:] != flat[:-1]]].view(part.dtype)
-            cost += runs + sum(_cost(value, format) for value in set(wide(starts).tolist()))
-    earlier = complexity(case.before, format) if case.before else ()
-    strided = sum(layout != CONTIGUOUS for layout in case.layouts)
-    return (sum(part.size for part in case.parts), strided, cost, *earlier)
+            flat = bits(array).ravel()
+            starts = flat[np.r_[True, flat[1:] != flat[:-1]]].view(array.dtype)
+            cost += runs + sum(_cost(value, space.format) for value in set(wide(starts).tolist()))
+    # An output of zeros shows a reader little, so the values that are averaged keep one channel.
+    ends = {axes[-1:] for axes in space.op.signature.returns.values()}
+    for name, role in case.roles.items():
+        if isinstance(role, Values) and role.axes[-1:] in ends and not case[name].any():
+            cost += LAST_RESORT
+    channels = sum(
+        max(1, int(in_use(case, name, axis).sum()))
+        for axis in space.op.fixed_axes
+        for name in holders(case, axis)
+    )
+    earlier = complexity(space, case.before) if case.before else ()
+    return (case.size, len(case.strides), channels, cost, *earlier)

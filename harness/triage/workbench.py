@@ -10,7 +10,6 @@ from ..core.dtypes import Array
 from ..implementations.kernel import Outcome
 from ..judging.judge import Depth
 from ..ops.case import Case
-from ..ops.op import Arrays
 from ..search.space import LARGEST_PROBE
 from ..search.trial import FATAL_KINDS, Bench, Trial, gross
 
@@ -25,7 +24,7 @@ MOST_LOST_SECONDS = 15.0  # to crashes, hangs and restarts, for each fault
 
 class Workbench(Bench):
     def __init__(self, bench: Bench, ignored: Ignored) -> None:
-        super().__init__(bench.caller, bench.space, bench.judge.grade)
+        super().__init__(bench.caller, bench.space, bench.judge)
         self.ignored = ignored
         self.floor = 1.0  # the share of budget up to which an inaccuracy is explained already
         self.elements, self.seconds, self.lost_seconds = 0, 0.0, 0.0
@@ -40,14 +39,14 @@ class Workbench(Bench):
         """Whether a probe of this shape may be built. One row of a declared length always may."""
         return rows * n <= max(LARGEST_PROBE, 2 * self.space.n.nearest(1))
 
-    def call(self, case: Case, arguments: Arrays) -> Outcome:
+    def call(self, case: Case) -> Outcome:
         start = time.perf_counter()
-        outcome = super().call(case, arguments)
+        outcome = super().call(case)
         if outcome.failure in FATAL_KINDS:
             self.lost_seconds += time.perf_counter() - start
         else:
             self.seconds += time.perf_counter() - start
-        self.elements += case.rows * case.n
+        self.elements += max(case.size, case.rows * case.n)
         return outcome
 
     def attempt(self, case: Case, depth: Depth = "screen", fresh: bool = True) -> Trial:

@@ -26,7 +26,7 @@ USUAL_ARGUMENTS = (
 
 def kind_of(signature: Signature, name: str) -> str:
     """Whether an array holds "values", "labels" or a "mask"."""
-    return {"labels": "labels", "keep": "mask"}.get(name, "values")
+    return {"int64": "labels", "bool": "mask"}.get(signature.dtypes.get(name, ""), "values")
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Call:
     def arrays(self) -> dict[str, Axes]:
         """Those that the function is handed, in order."""
         outputs = list(self.outputs.items())
-        return self.signature.takes | dict(outputs[1:] if self.in_place else outputs)
+        return {**self.signature.takes, **dict(outputs[1:] if self.in_place else outputs)}
 
     @property
     def results(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Give a kernel its own kind of array, bit for bit, and take its gradient if asked."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from ...core.dtypes import Array
 from ...core.errors import UnsupportedError, UsageError, describe, require
+from ...core.signatures import Signature
 from ..kernel import Binding, Spec, Traits
 from ..outputs import as_array
 
@@ -18,7 +19,7 @@ Function = Callable[..., Any]
 @dataclass(frozen=True)
 class Framework:
     stack: str  # joins the results of a function of one row
-    gradient: str | None  # a function body, from {forward} and {cotangent}
+    gradient: Callable[[Signature, str], list[str]] | None  # a body, around the forward call
     wrap: Callable[[Spec, Function], Binding]  # around `native`, a function of its own arrays
 
 
@@ -43,9 +44,7 @@ def bind_expression(
     if gradient and framework.gradient is None:
         raise UnsupportedError("a gradient needs autograd, so --framework torch or jax")
     if gradient and framework.gradient:
-        body = framework.gradient.format(
-            forward=expression, cotangent="g" if "g" in arguments else "1"
-        )
+        body = "\n    ".join(framework.gradient(spec.signature, expression))
     function = "kernel" if name == "numpy" else "native"
     definition = f"{decorator}def {function}({', '.join(arguments)}):\n    {body}"
     scope: dict[str, Any] = {"np": np} | ({} if name == "numpy" else {name: require(name, name)})
@@ -151,18 +150,42 @@ def _wrap_jax(spec: Spec, native: Function) -> Binding:
     return Binding(kernel, Traits(source, strided=False))
 
 
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(names)
+
+
+def _outputs(signature: Signature, ones: str, like: str) -> tuple[list[str], list[str]]:
+    """The forward op's outputs, and their cotangents. An output may be wider, or keep an axis."""
+    names = [f"out_{name}" for name in signature.forward.returns] if signature.forward else []
+    if not signature.cotangents:
+        return names, [ones.format(y=name) for name in names]
+    pairs = zip(signature.cotangents, names, strict=True)
+    return names, [like.format(g=cotangent, y=name) for cotangent, name in pairs]
+
+
+def _torch_gradient(signature: Signature, forward: str) -> list[str]:
+    outputs, cotangents = _outputs(signature, "torch.ones_like({y})", "{g}.to({y}).reshape_as({y})")
+    lists = (f"[{_listed(names)}]" for names in (outputs, signature.by, cotangents))
+    return [
+        *(f"{name}.requires_grad_()" for name in signature.by),
+        f"{_listed(outputs)} = {forward}",
+        f"return torch.autograd.grad({_listed(lists)})" + ("" if signature.by[1:] else "[0]"),
+    ]
+
+
+def _jax_gradient(signature: Signature, forward: str) -> list[str]:
+    outputs, cotangents = _outputs(
+        signature, "jax.numpy.ones_like({y})", "{g}.astype({y}.dtype).reshape({y}.shape)"
+    )
+    by = _listed(signature.by)
+    return [
+        f"({_listed(outputs)}), backward = jax.vjp(lambda {by}: {forward}, {by})",
+        f"return backward(({_listed(cotangents)}))" + ("" if signature.by[1:] else "[0]"),
+    ]
+
+
 FRAMEWORKS = {
     "numpy": Framework("np.stack", None, _wrap_numpy),
-    "torch": Framework(
-        "torch.stack",
-        "x.requires_grad_()\n    y = {forward}\n"
-        "    return torch.autograd.grad(y, x, torch.as_tensor({cotangent}).to(y).expand_as(y))[0]",
-        _wrap_torch,
-    ),
-    "jax": Framework(
-        "jax.numpy.stack",
-        "y, backward = jax.vjp(lambda x: {forward}, x)\n"
-        "    return backward(jax.numpy.full_like(y, {cotangent}))[0]",
-        _wrap_jax,
-    ),
+    "torch": Framework("torch.stack", _torch_gradient, _wrap_torch),
+    "jax": Framework("jax.numpy.stack", _jax_gradient, _wrap_jax),
 }

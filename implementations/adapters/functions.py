@@ -9,7 +9,7 @@ from typing import Any
 
 from ...core.dtypes import Array
 from ...core.errors import UsageError, describe
-from ...core.signatures import SIGNATURES, Signature
+from ...core.signatures import Signature
 from ..kernel import Binding, Kernel, LocalKernel, Spec
 from .compiled import without_fallback
 from .frameworks import FRAMEWORKS, bind_expression, differentiated
@@ -63,7 +63,7 @@ def _instance(spec: Spec, kind: type) -> tuple[Callable[..., Any], str]:
 
 def _called_as(spec: Spec) -> Signature:
     forward = spec.signature.forward
-    return SIGNATURES[forward] if forward and differentiated(spec) else spec.signature
+    return forward if forward and differentiated(spec) else spec.signature
 
 
 def _bind(spec: Spec, function: Callable[..., Any], setup: str, framework: str) -> Binding:
@@ -99,20 +99,18 @@ def _declared(function: Callable[..., Any]) -> inspect.Signature | None:
 
 
 def _keywords(spec: Spec, function: Callable[..., Any]) -> dict[str, Any]:
-    """Those of the usual keywords that the function takes."""
+    """Those of the op's parameters and usual keywords that the function takes."""
     signature = _called_as(spec)
-    offered: dict[str, Any] = {}
+    offered = {**signature.keywords, **signature.params}
     if signature.by_rows:
         offered |= dict.fromkeys(("dim", "axis"), spec.settings.axis)
-    if signature.name in ("cross_entropy", "soft_cross_entropy"):
-        offered["reduction"] = "none"
-    if signature.name == "attention" and spec.settings.causal:
-        offered |= {"is_causal": True, "causal": True}
     declared = _declared(function)
     if declared:
         taken = list(declared.parameters)
     else:  # PyTorch's compiled functions have no signature
-        taken = ["dim", "is_causal"] if package_of(function) == "torch" else []
+        taken = (
+            ["dim", "is_causal", "scale", "enable_gqa"] if package_of(function) == "torch" else []
+        )
     return {name: value for name, value in offered.items() if name in taken}
 
 

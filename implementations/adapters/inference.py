@@ -121,7 +121,7 @@ class InferringKernel:
         """Whether the forward function runs on NumPy's arrays, and so cannot be tested as asked."""
         spec = replace(self.spec, settings=replace(self.spec.settings, grad=False, device=None))
         if differentiated(self.spec):
-            spec = replace(spec, op=self.spec.signature.forward or spec.op)
+            spec = replace(spec, signature=spec.signature.forward or spec.signature)
         count = len(spec.signature.arguments)
         kernel = LocalKernel(spec, self._bind(spec, "numpy"))
         return kernel(arguments[:count], layouts[:count]).failure != "exception"

@@ -3,10 +3,12 @@
 After Milakov and Gimelshein, "Online normalizer calculation for softmax" (2018).
 """
 
+from typing import Any
+
 import numpy as np
 
 from ...core.dtypes import Floats
-from .arrays import attention_scores, finite_or_zero, pick, row_max, row_sum, widen
+from .arrays import attention_scores, by_query_head, finite_or_zero, pick, row_max, row_sum, widen
 
 BLOCK = 1024
 
@@ -49,5 +51,5 @@ def cross_entropy(x: Floats, labels: np.ndarray) -> Floats:
     return -pick(log_softmax(x), labels)
 
 
-def attention(q: Floats, k: Floats, v: Floats, causal: bool = False) -> Floats:
-    return np.asarray(softmax(attention_scores(q, k, causal)) @ widen(v), q.dtype)
+def attention(q: Floats, k: Floats, v: Floats, **params: Any) -> Floats:
+    return np.asarray(softmax(attention_scores(q, k, **params)) @ by_query_head(v, q), q.dtype)

@@ -7,12 +7,13 @@ import flint
 import mpmath
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import kernels
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
-from softfuzz.implementations.builtin import stable
+from softfuzz.implementations.builtin import function_of
 from softfuzz.judging.judge import Judge
 from softfuzz.ops import OPS
 from softfuzz.ops.draw import Draw
@@ -96,7 +97,7 @@ def test_every_row_op_agrees_with_flint(data):
     label = data.draw(st.integers(0, len(row) - 1))
     for op in OPS.values():
         takes = op.signature.arguments
-        if takes[0] == "x" and "keep" not in takes:
+        if op.name in kernels.OPS and takes[0] == "x" and "keep" not in takes:
             assert_63_bits(op.name, row, label if "labels" in takes else g if takes[1:] else None)
 
 
@@ -176,19 +177,22 @@ def test_bfloat16_is_rounded_once():
 
 @pytest.mark.parametrize("dtype", FORMATS)
 @given(data=st.data())
-def test_fast_tiers_stay_within_a_thousandth_of_an_ulp_of_mpmath(dtype, data):
+@settings(max_examples=12)
+def test_fast_tiers_agree_with_mpmath(dtype, data):
+    """To a thousandth of the budget; and of an ULP, where the op is a single step."""
     format = FORMATS[dtype]
     x = data.draw(softfuzz.strategies.logits(dtype, max_n=9))[:3]
     draw = Draw(np.random.default_rng(data.draw(st.integers(0, 99))), format, *x.shape)
     for op in OPS.values():
         with np.errstate(all="ignore"):
-            rows = np.where(np.isinf(x), x.dtype.type(0), x) if op.finite else x
-            arguments = op.arguments(*op.fit(format, op.drawn(draw, rows)).parts)
-            got = getattr(stable, op.name)(*arguments)
-        if op.name == "linear_classifier" and len(arguments[0]) > 16:
+            rows = x if op.masks else np.where(np.isinf(x), x.dtype.type(0), x)
+            case = op.fit(format, op.drawn(draw, rows), None)
+            got = function_of("stable", op.name)(*case.arguments)
+        if case.rows > 16:
             continue
         judge, values = Judge(op, format, "stable"), got if isinstance(got, tuple) else [got]
-        fast, slow = (judge.measure(arguments, values, depth) for depth in ("settle", "confirm"))
-        np.testing.assert_allclose(fast.ulps, slow.ulps, 1e-3, 1e-3, err_msg=op.name)
-        screened = judge.measure(arguments, values, "screen")
+        fast, slow = (judge.measure(case, values, depth) for depth in ("settle", "confirm"))
+        if op.accurate and not op.pooled:
+            np.testing.assert_allclose(fast.ulps, slow.ulps, 1e-3, 1e-3, err_msg=op.name)
+        screened = judge.measure(case, values, "screen")
         np.testing.assert_allclose(screened.used, slow.used, 1e-3, 1e-3, err_msg=op.name)

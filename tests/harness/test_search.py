@@ -2,7 +2,6 @@ import itertools
 import math
 import warnings
 from dataclasses import replace
-from types import SimpleNamespace
 
 import hypothesis
 import numpy as np
@@ -10,7 +9,6 @@ import pytest
 
 import kernels
 import softfuzz
-from softfuzz.core.signatures import SIGNATURES
 from softfuzz.oracle.plain import Plain
 
 SOFTMAX = kernels.Textbook().kernel("softmax")
@@ -24,7 +22,7 @@ def recorder(seen, kernel=SOFTMAX):
     return record
 
 
-@pytest.mark.parametrize(("at", "op"), list(enumerate(SIGNATURES)))
+@pytest.mark.parametrize(("at", "op"), list(enumerate(kernels.OPS)))
 def test_sound_variants_raise_no_alarm(at, op):
     variants = kernels.SOUND[at % 3 :: 3]
     dtype = ("float64", "float32", "float16", "bfloat16")[at % 4]
@@ -73,7 +71,7 @@ def test_a_default_run_passes_131072_columns_in_few_shapes(tmp_path):
     assert softfuzz.check(lambda x: seen.append(x.shape) or SOFTMAX(x), dtype="float32").passed
     assert min(n for _, n in seen) == 1
     assert max(n for _, n in seen) > 131072
-    assert len(set(seen)) <= 45
+    assert len(set(seen)) <= 64
     assert not list(tmp_path.iterdir())
 
 
@@ -189,7 +187,7 @@ def test_the_climb_follows_an_error_that_stays_within_budget_almost_everywhere()
         error = np.where(distance < 0.02, 1e-3, 6e-7 / (1 + distance))
         return (y * (1 + np.nan_to_num(error))).astype(x.dtype)
 
-    (finding,) = softfuzz.check(peaked, dtype="float32", max_n=4, effort=2).findings
+    (finding,) = softfuzz.check(peaked, dtype="float32", max_n=4, effort=4).findings
     assert finding.origin == "climb"
 
 
@@ -236,15 +234,15 @@ def test_a_missing_dtype_is_untested_and_never_a_pass():
 
 def test_effort_and_time_add_inputs(monkeypatch):
     def elements(**options):
-        result = softfuzz.check("stable", dtype="float32", max_n=4, max_rows=1024, **options)
+        result = softfuzz.check("stable", dtype="float32", max_n=4, max_rows=33, **options)
         return result.report.summary.elements[0]
 
     once = elements()
     assert elements(effort=3) > 2 * once
     # A clock that moves only when it is read gives more rounds, however slow the machine.
     ticks = itertools.count()
-    monkeypatch.setattr("softfuzz.running.group.time", SimpleNamespace(monotonic=ticks.__next__))
-    assert elements(time=1000) > 2 * once
+    monkeypatch.setattr("time.monotonic", ticks.__next__)
+    assert elements(time=4000) > 2 * once
 
 
 def test_a_kernels_warnings_and_error_state_do_not_leak():

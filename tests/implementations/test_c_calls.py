@@ -11,6 +11,7 @@ from softfuzz.core.errors import UnsupportedError
 from softfuzz.core.settings import parse_settings
 from softfuzz.implementations.kernel import Spec
 from softfuzz.implementations.loading import load
+from softfuzz.ops import op_named
 
 EXAMPLE = Path(__file__).parents[2] / "examples/softmax.cpp"
 C = """
@@ -50,7 +51,7 @@ def folder(tmp_path_factory):
 
 
 def kernel_for(target, op="softmax", dtype="float32", **options):
-    return load(Spec(str(target), op, dtype, parse_settings(options)))
+    return load(Spec(str(target), op_named(op).signature, dtype, parse_settings(options)))
 
 
 def call(kernel, *arguments):
@@ -101,7 +102,7 @@ def test_the_usual_signatures_need_no_option(folder, name, op, expected):
 
 
 def test_several_outputs_go_by_their_names(folder):
-    kernel = kernel_for(folder / "k.c", "linear_classifier", call="two(X, W, labels, dW, d, n)")
+    kernel = kernel_for(folder / "k.c", "linear_classifier", call="two(X, W, labels, dW, d, n + 0 * rows)")
     arguments = X, X.T.copy(), np.array([0, 1])
     for loss, gradient in (call(kernel, *arguments).values, from_snippet(kernel, *arguments)):
         assert loss == 2

@@ -13,6 +13,7 @@ import softfuzz
 from softfuzz.core.settings import Settings
 from softfuzz.implementations import isolation
 from softfuzz.implementations.kernel import Spec
+from softfuzz.ops import op_named
 
 # A job in the background inherits an ignored SIGINT.
 WITH_CTRL_C = """
@@ -82,7 +83,8 @@ def wait_for(condition):
 def test_an_interrupted_run_leaves_no_worker_and_the_previous_report(write, jobs, stop):
     write("k.py", KERNELS)
     Path("softfuzz-report").mkdir()
-    write("softfuzz-report/run.json", "previous")
+    previous = (Path(__file__).parents[1] / "reports/format_1/run.json").read_text()
+    write("softfuzz-report/run.json", previous)
     with subprocess.Popen(
         [sys.executable, "-c", WITH_CTRL_C, "check", "k.py:waits", "--jobs", str(jobs)],
         stderr=subprocess.PIPE,
@@ -93,7 +95,7 @@ def test_an_interrupted_run_leaves_no_worker_and_the_previous_report(write, jobs
     assert run.returncode not in (0, 1)
     wait_for(lambda: not any(alive(path) for path in Path().glob("*.pid")))
     assert os.listdir("softfuzz-report") == ["run.json"]
-    assert Path("softfuzz-report/run.json").read_text() == "previous"
+    assert Path("softfuzz-report/run.json").read_text() == previous
 
 
 def test_a_known_crash_does_not_hide_a_new_fault(cli, write):
@@ -130,7 +132,7 @@ def test_a_poisoned_process_is_left_on_a_restart_and_by_the_next_cell(write):
     write("k.py", STICKY)
     with isolation.Kernels(isolate=True) as kernels:
         single, double = (
-            kernels.open(Spec("k.py:k", "softmax", dtype, Settings()))
+            kernels.open(Spec("k.py:k", op_named("softmax").signature, dtype, Settings()))
             for dtype in ("float32", "float64")
         )
         assert call(single, 3).failure == call(single).failure == "exception"
@@ -138,7 +140,9 @@ def test_a_poisoned_process_is_left_on_a_restart_and_by_the_next_cell(write):
         assert call(single).failure is None
         assert call(single, 3).failure == "exception"
         assert call(double, dtype="float64").failure is None
-        assert not kernels.open(Spec("stable", "softmax", "float32", Settings())).restart()
+        assert not kernels.open(
+            Spec("stable", op_named("softmax").signature, "float32", Settings())
+        ).restart()
 
 
 def test_an_idle_target_gives_up_its_process_and_loads_again_when_called(write, monkeypatch):
@@ -146,9 +150,9 @@ def test_an_idle_target_gives_up_its_process_and_loads_again_when_called(write, 
     write("a.py", STICKY)
     write("b.py", STICKY)
     with isolation.Kernels(isolate=True) as kernels:
-        first = kernels.open(Spec("a.py:k", "softmax", "float32", Settings()))
+        first = kernels.open(Spec("a.py:k", op_named("softmax").signature, "float32", Settings()))
         pid = int(call(first).values[0].item())
-        second = kernels.open(Spec("b.py:k", "softmax", "float32", Settings()))
+        second = kernels.open(Spec("b.py:k", op_named("softmax").signature, "float32", Settings()))
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
         assert call(first).failure is None

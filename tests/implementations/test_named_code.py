@@ -16,10 +16,11 @@ from softfuzz.core.errors import UnsupportedError
 from softfuzz.core.settings import parse_settings
 from softfuzz.implementations.kernel import Spec
 from softfuzz.implementations.loading import load
+from softfuzz.ops import op_named
 
 
 def kernel_for(target, op="softmax", dtype="float32", **options):
-    return load(Spec(target, op, dtype, parse_settings(options)))
+    return load(Spec(target, op_named(op).signature, dtype, parse_settings(options)))
 
 
 def call(kernel, n=2, dtype="float32"):
@@ -173,8 +174,9 @@ del os.killpg, os.fork, os.RTLD_NOW, signal.SIGKILL
 import numpy as np
 from softfuzz.core.settings import Settings
 from softfuzz.implementations.isolation import Kernels, Spec
+from softfuzz.ops import op_named
 with Kernels(isolate=False) as kernels:
-    kernel = kernels.open(Spec(np.exp, "softmax", "float64", Settings()))
+    kernel = kernels.open(Spec(np.exp, op_named("softmax").signature, "float64", Settings()))
     assert kernel([np.zeros((1, 1))], ["contiguous"]).values[0] == 1
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,16 +1,19 @@
-"""The error that a sound kernel may make. docs/budget.md gives the formulas, with these symbols."""
+"""The error that a sound softmax may make. docs/budget.md gives each term's reason and symbol."""
 
-import math
 import sys
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from ..core.dtypes import Floats, Format
+from ..core.dtypes import Floats
 from ..oracle.rows import Rows
+from .precision import Precision, underflow_allowance
 
 # Past this gap a probability is zero in every dtype, whatever the error in its exponent.
 DEAD_GAP = 850.0
+# However far its logits move, a probability is off by 1 at most; and budgets are doubled.
+WORST_PROBABILITY = 2.0
 
 
 def row_sum(values: Floats) -> Floats:
@@ -23,23 +26,21 @@ def _expm1(small: Floats) -> Floats:
     return small * (1 + 0.5 * small) if small.max() < 2.0**-9 else np.expm1(small)
 
 
-def underflow_allowance(format: Format) -> float:
-    """Flush-to-zero passes, except in float16, whose subnormals carry real mass."""
-    return 2 * (format.smallest if format.name == "float16" else format.tiny)
-
-
 class Budget:
-    def __init__(self, rows: Rows, format: Format, grade: str) -> None:
-        self.rows, self.format = rows, format
-        self.stable = grade == "stable"
-        self.unit = format.unit  # u
-        self.sum_unit = format.accumulator.unit  # ua
-        self.work_unit = self.unit if self.stable else self.sum_unit  # uw
-        self.floor = underflow_allowance(format)  # F
-        self.sum_floor = underflow_allowance(format.accumulator)  # Fa
-        self.call = 2 * self.work_unit + 4 * self.sum_unit  # ε: one exp or log
+    def __init__(self, rows: Rows, precision: Precision, moves: Floats | None = None) -> None:
+        """`moves` is the error of each logit, if they were computed."""
+        self.rows, self.precision, self.moves = rows, precision, moves
+        self.stable = precision.grade != "accurate"
+        # Computed logits lose digits with their size already, so a float32 logsumexp may too.
+        self.fused = precision.grade == "fused" or moves is not None
+        self.unit = precision.steps.unit  # u
+        self.sum_unit = precision.sums.unit  # ua
+        self.work_unit = precision.work_unit  # uw
+        self.floor = precision.floor  # F
+        self.sum_floor = precision.sum_floor  # Fa
+        self.call = precision.call  # ε
         self.last = 2 * self.unit + 2 * self.work_unit  # R: the last operation and rounding
-        self.fast_log = 6 * self.sum_unit if self.stable else 0.0  # λ
+        self.fast_log = precision.fast_log  # λ
         others = rows.others.rough
         self.top_p: Floats = 1 / (1 + others)
         self.q: Floats = others * self.top_p
@@ -47,7 +48,7 @@ class Budget:
 
     @cached_property
     def accurate(self) -> "Budget":
-        return Budget(self.rows, self.format, "accurate")
+        return Budget(self.rows, replace(self.precision, grade="accurate"))
 
     @property
     def p(self) -> Floats:
@@ -72,16 +73,6 @@ class Budget:
         growth: Floats = np.exp(self._slip.astype(np.float32))
         return self.p * (growth - 1)
 
-    def summing(self, terms: Floats, total: Floats | None = None) -> Floats:
-        """E: an addition loses no more than one rounding of the total, nor than its addend."""
-        total = row_sum(terms) if total is None else total
-        return self._pairwise(2 * row_sum(np.minimum(terms, self.sum_unit * total)), total, terms)
-
-    def _pairwise(self, error: Floats, total: Floats, terms: Floats) -> Floats:
-        if self.stable:
-            return error
-        return error.clip(0, (16 + math.log2(terms.shape[-1])) * self.sum_unit * total)
-
     @cached_property
     def normaliser(self) -> Floats:
         """ρ: the relative error of the sum of exponentials."""
@@ -90,8 +81,8 @@ class Budget:
         rounding = self.sum_unit if self.stable else self.sum_unit * q
         # The maximum is no addend, so take its share out again.
         added = row_sum(self.p.clip(0, rounding)) - np.minimum(self.top_p, rounding)
-        summing = self._pairwise(2 * np.abs(added), q, self.p)
-        return exponentials + (summing + self.call * self.stable)
+        summing = self.precision.pairwise(2 * np.abs(added), q, self.p.shape[1])
+        return exponentials + (summing + self.call if self.stable else summing)
 
     def _scaled(self, relative: Floats, scale: Floats | float = 1.0) -> Floats:
         """scale·p·expm1(θ + relative), but for the maximum, whose θ is 0."""
@@ -102,14 +93,47 @@ class Budget:
 
     def probability(self, extra: Floats | float = 0.0) -> Floats:
         relative = self.normaliser + (self.last + extra)
+        if self.fused:
+            return self.grown(self._slip + (relative + self.call + self.absorbed) + self.reach)
         error = self._scaled(relative)
         self.rows.top.set(error, self.top_p * _expm1(relative))
         return error
 
     @cached_property
+    def _through_a_log(self) -> Floats:
+        return 4 * self.work_unit * self.log_sum + self.fast_log
+
+    @cached_property
+    def inner_probability(self) -> Floats:
+        """Inside a formula, p may be formed as exp(log p)."""
+        return np.minimum(self.probability(self._through_a_log), WORST_PROBABILITY)
+
+    @cached_property
     def saved_probability(self) -> Floats:
-        """e: inside a gradient, p may be rebuilt from a saved log p."""
-        return self.probability(4 * self.work_unit * self.log_sum + self.fast_log)
+        """e: a backward pass may also compute its logits afresh, and use a saved logsumexp."""
+        return self.probability(self._through_a_log + (0 if self.moves is None else self.moves))
+
+    @cached_property
+    def absorbed(self) -> Floats | float:
+        """What is lost by adding the maximum to log(sum) in the accumulator."""
+        if not self.fused:
+            return 0.0
+        return np.asarray(4 * self.sum_unit * (np.abs(self.rows.peak.rough) + self.log_sum))
+
+    @cached_property
+    def reach(self) -> Floats | float:
+        """How far each log p moves when its own logit moves one way, and all others the other."""
+        if self.moves is None:
+            return 0.0
+        moves, grown = self.moves, self.grown(self.moves)
+        total = row_sum(grown)
+        # Taking an entry's own share out of a huge total would take the rest with it.
+        others = total - np.where(total < 1, grown - self.p * np.expm1(-moves), 0)
+        reach: Floats = moves + np.minimum(np.log1p(others), moves.max(axis=-1, keepdims=True))
+        against_top = moves + self.rows.top.of(moves)
+        self.rows.top.set(against_top, 0)
+        self.rows.top.set(reach, self.spread(against_top))
+        return reach
 
     @cached_property
     def lost(self) -> Floats | float:
@@ -134,19 +158,23 @@ class Budget:
         """R times values that are not negative; an infinity counts as the largest float."""
         return np.asarray(self.last * values.clip(0, sys.float_info.max))
 
-    def surprisal(self, values: Floats) -> Floats:
+    def surprisal(self, values: Floats, reach: Floats | float) -> Floats:
         error = self.rounded(values)
-        error += self.log_total
-        return error
+        error += self.log_total + self.absorbed
+        return error + reach * (1 + self.last) if self.fused else error
+
+    @property
+    def _last_of_result(self) -> float:
+        return 2 * self.precision.output.unit + 2 * self.work_unit
 
     def probability_shape(self, error: Floats) -> Floats:
         """The share of budget used once the normaliser's error, common to the row, is removed."""
-        top_p = self.top_p
+        top_p, floor = self.top_p, underflow_allowance(self.precision.output)
         common = self.rows.top.of(error) / top_p
         logged = 4 * self.sum_unit * self.log_sum  # p may be formed as exp(log p)
-        relative = self.floor / ((1 + common) * top_p) + (logged + (self.call + 2 * self.last))
-        allowed = self._scaled(relative, 1 + common)
-        allowed += self.floor
+        rounding = self.call + 2 * self._last_of_result
+        allowed = self._scaled(floor / ((1 + common) * top_p) + (logged + rounding), 1 + common)
+        allowed += floor
         residual: Floats = self.p * common
         residual -= error
         np.abs(residual, out=residual)
@@ -155,9 +183,10 @@ class Budget:
 
     def log_shape(self, error: Floats) -> Floats:
         """The same for log-probabilities, where the common error is a term."""
-        common = self.rows.top.of(error)
-        allowed = self.rounded(self.rows.gap.rough)
-        allowed += 2 * self.last * np.abs(common - self.log_sum) + 2 * self.floor
+        common, last = self.rows.top.of(error), self._last_of_result
+        allowed = last * self.rows.gap.rough.clip(0, sys.float_info.max)
+        allowed += 2 * last * np.abs(common - self.log_sum)
+        allowed += 2 * underflow_allowance(self.precision.output)
         return np.asarray(np.abs(error - common) / allowed)
 
     def spread(self, moves: Floats) -> Floats:

@@ -1,0 +1,71 @@
+"""Merging two partial results of attention, as split-key and ring kernels do."""
+
+import numpy as np
+
+from .. import formula as f
+from ..core.dtypes import Array, Format, wide
+from ..formula import Bounded
+from .case import Case
+from .draw import Draw
+from .op import Op, Sizes, op
+from .roles import Statistic, Values
+
+OUTPUT, LOGSUMEXP = Values("rows n"), Statistic("rows")
+
+
+class Merge(Op):
+    """The two logsumexps are the ends of a row of logits, and `n` is the head size."""
+
+    def holding(self, x: Array, sizes: Sizes) -> dict[str, Array]:
+        return {"lse_a": x[:, 0].copy(), "lse_b": x[:, -1].copy()}
+
+    def logits(self, case: Case) -> Array:
+        return wide(np.stack([case["lse_a"], case["lse_b"]], axis=1))
+
+    def drawn(self, draw: Draw, x: Array, sizes: Sizes | None = None) -> Case:
+        outputs = {name: OUTPUT.draw(draw, x) for name in "ab"}
+        return self.completed(draw, self.holding(x, {}) | outputs)
+
+    def plain(self, format: Format, x: Array) -> Case:
+        outputs = {"a": np.ones_like(x), "b": np.full_like(x, -2)}
+        return self.completed(format, self.holding(x, {}) | outputs)
+
+
+def _with_room_to_add(format: Format, case: Case) -> Case:
+    empty = ((case["lse_a"] == -np.inf) & (case["lse_b"] == -np.inf))[:, None]
+    bound = np.where(empty, format.largest / 16, format.accumulator.largest / 8)
+    return case.with_arrays(
+        **{name: format.round(wide(case[name]).clip(-bound, bound)) for name in "ab"}
+    )
+
+
+def _height(rows: int, n: int) -> int:
+    """A batch is judged as one, so each regime has its own; few need to be tall."""
+    return rows if n == 8 else min(rows, 17)
+
+
+@op(
+    a=OUTPUT,
+    lse_a=LOGSUMEXP,
+    b=OUTPUT,
+    lse_b=LOGSUMEXP,
+    returns={"y": "rows n", "lse": "rows"},
+    record=Merge,
+    by=("a", "lse_a", "b", "lse_b"),
+    nan=False,
+    confine=_with_room_to_add,
+    domain="outputs that are not finite, and a logsumexp of NaN or +inf",
+    longest=257,
+    height=_height,
+    effort=4,
+)
+def merge_attention(
+    a: Bounded, lse_a: Bounded, b: Bounded, lse_b: Bounded
+) -> tuple[Bounded, Bounded]:
+    # Each is a rounded logsumexp already, so a kernel may weigh them through their own.
+    logits = f.concatenate([lse_a[:, None], lse_b[:, None]]).allowing(np.zeros(()))
+    weights = f.softmax(logits)
+    merged = weights[:, :1] * a + weights[:, 1:] * b
+    empty = (logits.value.rough == -np.inf).all(axis=1, keepdims=True)
+    any_finite = a.arithmetic.lift(0.0).allowing(np.array(a.precision.inputs.largest / 4))
+    return f.where(empty, any_finite, merged), f.logsumexp(logits)

@@ -1,0 +1,48 @@
+"""Tell whether a half-precision kernel works in float32, by judging its first answers again."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..core.dtypes import Array
+from ..implementations.kernel import Outcome
+from ..judging.judge import Judge
+from .batches import Batch
+from .failures import FailedCall, Failure
+
+# The first sweep starts with short rows, where a narrow step shows best. This much is enough.
+MOST_ELEMENTS, LARGEST_BATCH = 2**16, 2**14
+# A second rounding can land on either side of the budget, as the processor has it.
+CLEARLY_NARROW = 2.0
+
+
+class Inside:
+    def __init__(self, judge: Judge) -> None:
+        self.judge = replace(judge, inside="float32")
+        self.asked = judge.format.accumulator != judge.format and judge.inside is None
+        self.elements, self.used = 0, 0.0
+        self.failure: Failure | None = None  # one that only a narrow step can explain
+
+    def watch(self, batch: Batch, outcome: Outcome, used: Array) -> None:
+        """`used` is each row's share of the ordinary budget. Rows past it tell nothing."""
+        size = batch.rows * batch.case.n
+        full = self.elements > MOST_ELEMENTS or (self.elements and size > LARGEST_BATCH)
+        if not self.asked or self.failure or full or used.min() > 1:
+            return
+        self.elements += size
+        strict = self.judge.measure(batch.case, outcome.values, "screen").used.max(axis=1)
+        strict = np.where(used <= 1, strict[: len(used)], 0)
+        self.used = max(self.used, float(strict.max()))
+        if self.used > CLEARLY_NARROW:
+            clear = np.where(strict > CLEARLY_NARROW, strict, 0)
+            call = FailedCall("inaccurate", batch, outcome, None, clear, not self.judge.op.pooled)
+            self.failure = min((each for each, _ in call.regimes()), key=lambda each: each.rank)
+
+    def seen(self, passed: bool) -> str | None:
+        """The narrowest dtype that the steps were seen to use, if that is known."""
+        format = self.judge.format
+        if not self.asked:
+            return format.accumulator.name if passed else None
+        if not self.elements:
+            return None
+        return format.name if self.used > 1 else "float32"
