@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import formula as formula
     from . import strategies as strategies
     from .api import assert_stable as assert_stable
     from .api import check as check
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from .core.records import Finding as Finding
     from .judging.public import exact as exact
     from .judging.public import judge as judge
+    from .references.closeness import assert_close as assert_close
     from .reports.report import Report as Report
 
 __version__ = "0.1.0"
@@ -25,18 +27,20 @@ _HOMES = {
     "Report": "reports.report",
     "SoftfuzzError": "core.errors",
     "UsageError": "core.errors",
+    "assert_close": "references.closeness",
     "assert_stable": "api",
     "check": "api",
     "compare": "api",
     "exact": "judging.public",
     "judge": "judging.public",
 }
-__all__ = [*_HOMES, "strategies"]
+_MODULES = ("formula", "strategies")
+__all__ = [*_HOMES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "strategies":
-        return importlib.import_module(".strategies", __name__)
+    if name in _MODULES:
+        return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

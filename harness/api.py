@@ -10,8 +10,9 @@ from typing import Any
 
 from .core.dtypes import FORMATS
 from .core.errors import UsageError
+from .core.keywords import Targets, taking, taking_for_several
 from .core.records import Finding, Known, Run
-from .core.settings import CHECK_DTYPES, parse_jobs, parse_settings
+from .core.settings import CHECK_DTYPES, CheckOptions, CompareOptions, parse_jobs, parse_settings
 from .implementations.builtin import builtins_for
 from .implementations.isolation import Kernels
 from .implementations.kernel import Target
@@ -54,26 +55,10 @@ class Result:
         return "\n".join(line for cell in self.run.cells for line in cell_lines(cell))
 
 
-def check(
-    target: Target,
-    *,
-    name: str | None = None,
-    baseline: File | None = None,
-    update_baseline: bool = False,
-    out: File | None = None,
-    jobs: int = 1,
-    **options: Any,
-) -> Result:
-    """Search for faults in one kernel. `name` labels it in reports and in the baseline."""
-    return _check(
-        target,
-        name=name,
-        baseline=baseline,
-        update_baseline=update_baseline,
-        out=out,
-        jobs=jobs,
-        **options,
-    )
+@taking(CheckOptions)
+def check(target: Target, **options: Any) -> Result:
+    """Search for faults in one kernel."""
+    return _check(target, **options)
 
 
 def _check(
@@ -101,6 +86,7 @@ def _check(
     return Result(run)
 
 
+@taking(CheckOptions)
 def assert_stable(target: Target, **options: Any) -> None:
     """Raise AssertionError, with a reproducer and a cause, unless `check` passes."""
     __tracebackhide__ = True
@@ -121,12 +107,9 @@ def assert_stable(target: Target, **options: Any) -> None:
         raise AssertionError("\n".join(line for cell in cells for line in cell_lines(cell, replay)))
 
 
+@taking_for_several(CompareOptions)
 def compare(
-    targets: Mapping[str, Target] | Sequence[Target] | Target | None = None,
-    *,
-    out: File | None = None,
-    jobs: int = 1,
-    **options: Any,
+    targets: Targets = None, *, out: File | None = None, jobs: int = 1, **options: Any
 ) -> Report:
     """Run several kernels on the same inputs; by default, the built-ins."""
     settings = parse_settings(options)

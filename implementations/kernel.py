@@ -1,20 +1,20 @@
 """The one interface to code under test: arguments in, an outcome out."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from ..core.dtypes import FORMATS, Array, Format, bits
 from ..core.errors import UnsupportedError, describe
-from ..core.layouts import arrange
+from ..core.layouts import arrange, folded
+from ..core.naming import Target as Target
 from ..core.settings import Settings
 from ..core.signatures import Signature
 from .outputs import WrongOutputError, read_outputs
-
-Target = str | Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,15 @@ class LocalKernel:
 
     def __init__(self, spec: Spec, binding: Binding) -> None:
         self.spec, self.function, self.traits = spec, binding.function, binding.traits
+        if shape := spec.signature.shape:
+            n = shape[spec.settings.axis]
+            self.traits = replace(self.traits, rows=math.prod(shape) // n, n=n)
 
     def __call__(self, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
         signature, axis = self.spec.signature, self.spec.settings.axis
-        copies = [arrange(*pair, axis) for pair in zip(arguments, layouts, strict=True)]
+        pairs = zip(arguments, layouts, strict=True)
+        axis = axis if signature.by_rows else -1
+        copies = [arrange(*pair, axis, signature.shape) for pair in pairs]
         try:
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 result = self.function(*copies)
@@ -101,7 +106,7 @@ class LocalKernel:
         mutated = tuple(
             name
             for name, given, copy in zip(signature.arguments, arguments, copies, strict=True)
-            if not np.array_equal(bits(given), bits(copy.T if axis == 0 else copy))
+            if not np.array_equal(bits(folded(given, axis, signature.shape)), bits(copy))
         )
         return Outcome(values, mutated=mutated)
 

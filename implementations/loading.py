@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UsageError, choose, describe
+from ..core.naming import name_of as name_of
+from ..core.naming import target_of as target_of
 from . import builtin, neighbours
 from .adapters import functions, libraries, native, onnx_models
 from .kernel import Kernel, LocalKernel, Spec, Target
@@ -25,6 +27,11 @@ def load(spec: Spec) -> Kernel:
     target = spec.target
     if not isinstance(target, str):
         return functions.load(spec, target, _import_line(target_of(target)))
+    if spec.settings.like and not _takes_any_shape(spec, target):
+        raise UsageError(
+            f"--like applies to Python functions, and {target} takes rows of logits. Give their "
+            "length with --n instead."
+        )
     if target in builtin.BUILTINS:
         return LocalKernel(spec, builtin.bind(spec, target))
     if target in libraries.LIBRARIES:
@@ -47,6 +54,19 @@ def load(spec: Spec) -> Kernel:
     return functions.load(spec, function, setup, lambda: neighbours.return_to(folder))
 
 
+def _takes_any_shape(spec: Spec, target: str) -> bool:
+    if target in libraries.LIBRARIES:
+        return target != "onnxruntime" and "labels" not in spec.signature.arguments
+    return target not in builtin.BUILTINS and not declares_dtypes(target)
+
+
+def load_function(target: str) -> Callable[..., Any]:
+    """A Python function that is named as a target is, such as a reference."""
+    if ":" not in target and not target.endswith(".py"):
+        raise UsageError(f"{target!r} is not of the form file.py:function or module:function.")
+    return _function(*_split(target))
+
+
 def is_native(target: Target) -> bool:
     return isinstance(target, str) and _NATIVE.fullmatch(target) is not None
 
@@ -54,31 +74,6 @@ def is_native(target: Target) -> bool:
 def declares_dtypes(target: Target) -> bool:
     """Whether the target is compiled for particular dtypes, which are then its default."""
     return is_native(target) or (isinstance(target, str) and target.endswith(".onnx"))
-
-
-def name_of(target: Target) -> str:
-    """A name that is the same in every run, as baselines need."""
-    if isinstance(target, str):
-        return target
-    while isinstance(target, functools.partial):
-        target = target.func
-    named = target if hasattr(target, "__qualname__") else type(target)
-    return f"{named.__module__}:{named.__qualname__}"
-
-
-def target_of(target: Target) -> str | None:
-    """A string that loads this target again, if there is one."""
-    if isinstance(target, str):
-        return target
-    module = sys.modules.get(getattr(target, "__module__", None) or "")
-    name = getattr(target, "__name__", "")
-    if module is None or getattr(module, name, None) is not target:
-        return None
-    file = getattr(module, "__file__", None) or ""
-    installed = "site-packages" in Path(file).parts
-    if file.endswith(".py") and not installed and not module.__package__:
-        return f"{os.path.relpath(file)}:{name}"
-    return None if module.__name__ == "__main__" else f"{module.__name__}:{name}"
 
 
 def _split(target: str) -> tuple[str, str]:

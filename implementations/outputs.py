@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core.dtypes import FORMATS, Array, is_float
 from ..core.errors import UsageError, describe
+from ..core.layouts import folded
 from ..core.signatures import Shape, Signature
 
 
@@ -44,12 +45,30 @@ def read_outputs(
         if not is_float(array):
             found = _type(value) if array.dtype == object else f"{array.dtype} values"
             raise WrongOutputError(f"returned {found}, not floating-point values")
+        if signature.shape:
+            outputs.append(_unfolded(signature, array, shape, axis))
+            continue
         by_rows = array.T if axis == 0 else array
         kept_axis = by_rows.shape == (*shape, 1) and len(shape) < len(given[0])
         if by_rows.shape != shape and not kept_axis and not (shape == () and array.size == 1):
             raise WrongOutputError(_wrong_shape(signature, array.shape, shape, given, axis))
         outputs.append(by_rows.reshape(shape))
     return tuple(outputs)
+
+
+def _unfolded(signature: Signature, array: Array, shape: Shape, axis: int) -> Array:
+    """One value for each row may keep the reduced axis, or come flat."""
+    wanted = folded(np.empty(shape, []), axis, signature.shape).shape
+    allowed = [wanted]
+    if len(shape) < 2:
+        kept = np.insert(wanted, axis % len(signature.shape), 1) if shape else [1]
+        allowed += [shape, tuple(kept)]
+    if array.shape not in allowed:
+        raise WrongOutputError(
+            f"returned shape {array.shape} for an input of shape {signature.shape}; "
+            f"{signature.name} along axis {axis} returns {wanted}"
+        )
+    return (np.moveaxis(array, axis, -1) if len(shape) == 2 else array).reshape(shape)
 
 
 def _type(value: Any) -> str:

@@ -20,9 +20,21 @@ LAYOUTS = {
 _COMPILED = {name: compile(code.format("a"), name, "eval") for name, code in LAYOUTS.items()}
 
 
-def arrange(array: Array, layout: str, axis: int = -1) -> Array:
-    """A fresh copy of an argument as the kernel gets it. Under axis 0, rows become columns."""
-    if axis == 0 and layout == "broadcast":
-        return arrange(array, layout).T
-    arranged: Array = eval(_COMPILED[layout], {"np": np, "a": array.T if axis == 0 else array})
+def folded(array: Array, axis: int = -1, shape: tuple[int, ...] = ()) -> Array:
+    """A table of rows, or one value for each row, as a kernel has it.
+
+    The kernel's logits have this shape, or else two axes, and its rows run along `axis`.
+    """
+    if not shape or not array.ndim:
+        return array.T if axis == 0 else array
+    rows = array.reshape((*np.delete(shape, axis), *array.shape[1:]))
+    return np.moveaxis(rows, -1, axis) if array.ndim == 2 else rows
+
+
+def arrange(array: Array, layout: str, axis: int = -1, shape: tuple[int, ...] = ()) -> Array:
+    """A fresh copy of an argument as the kernel gets it."""
+    array = folded(array, axis, shape)
+    if axis == 0 and layout == "broadcast":  # its rows repeat along the last axis
+        return arrange(array.T, layout).T
+    arranged: Array = eval(_COMPILED[layout], {"np": np, "a": array})
     return arranged

@@ -12,6 +12,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from .errors import UsageError, choose
+from .naming import Named, dtype_name, label_of, outline_text
 
 Parameter = int | float | str
 
@@ -104,11 +105,34 @@ def _assignments(value: Any) -> tuple[tuple[str, Parameter], ...]:
 
 
 def _plain(value: Any) -> Parameter:
-    if isinstance(value, bool) or not isinstance(value, Real | str):
+    if not isinstance(value, Real | str):
         raise TypeError
-    if isinstance(value, str):
+    if isinstance(value, str | bool):
         return value
     return int(value) if isinstance(value, Integral) else float(value)
+
+
+def _reference(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if not callable(value):
+        raise TypeError
+    return Named(label_of(value), value)
+
+
+def _examples(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    examples = (value,) if dtype_name(value) else value
+    if not isinstance(examples, tuple | list):
+        raise TypeError
+    try:
+        return Named(outline_text(examples), tuple(examples))
+    except ValueError as error:
+        raise UsageError(
+            f"An example argument is an array, or a plain value such as a number, not {error}. "
+            "Bind any other to the kernel and the reference with functools.partial."
+        ) from None
 
 
 SWITCH = of_type(bool, "true or false")
@@ -117,4 +141,6 @@ PATH = Reader(os.fspath, "the path of a file")
 POSITIVE = number(lambda value: value > 0, "a finite number above 0")
 DURATION = Reader(_seconds, "a duration such as 30, 90s, 10m or 2h")
 DTYPE = Reader(_dtype, "a dtype")
+REFERENCE = Reader(_reference, "a function, a module, or a name such as file.py:function")
+EXAMPLES = Reader(_examples, "a tuple of example arguments, or a name such as file.py:function")
 ASSIGNMENTS = Reader(_assignments, "NAME=VALUE, or a mapping of names to numbers or words")

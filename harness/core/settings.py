@@ -1,11 +1,14 @@
 """The options of a run. The command line, the config file and the API all take them from here."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Protocol
 
 from . import readers
 from .errors import UsageError, choose
+from .keywords import Declared
+from .naming import Target
 from .readers import DURATION, PATH, SWITCH, TEXT, Parameter, Reader, each, one_of, whole_number
 
 GRADES = ("fused", "stable", "accurate")
@@ -15,6 +18,17 @@ FRAMEWORKS = ("numpy", "torch", "jax")
 LONGEST_ROW = 2**21
 
 WHAT, HOW, LIMITS, SEARCH = "What it computes", "How it is called", "Limits", "Search"
+FILES = "Files and jobs"
+
+
+class _LibraryDType(Protocol):
+    @property
+    def itemsize(self) -> int: ...
+
+
+DType = str | type | _LibraryDType
+Duration = float | str
+File = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -34,31 +48,43 @@ def _switch(topic: str, help: str) -> Any:
 
 
 _LENGTH = whole_number(1, LONGEST_ROW)
-_AXIS = Reader(lambda axis: -(whole_number(-2, 1).read(axis) % 2), "0, or the last axis (1 or -1)")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    op: tuple[str, ...] = _option(
+    """Make one with `parse_settings`, which reads and checks what a user gave."""
+
+    op: Declared[tuple[str, ...], str | Sequence[str]] = _option(
         ("softmax",), WHAT, each(TEXT), "OP[,OP]", "See `softfuzz list`.  [default: softmax]"
     )
-    params: tuple[tuple[str, Parameter], ...] = _option(
+    params: Declared[tuple[tuple[str, Parameter], ...], Mapping[str, Parameter]] = _option(
         (), WHAT, readers.ASSIGNMENTS, "NAME=VALUE", "A parameter of the op; repeat it for several."
     )
-    causal: bool = _switch(WHAT, "Attention is causal.")
-    reference: str | None = _option(
-        None, WHAT, TEXT, "TARGET", "A PyTorch or softfuzz.formula function, in place of the op's."
+    causal: Declared[bool, bool] = _switch(WHAT, "Attention is causal.")
+    reference: Declared[str | None, Target] = _option(
+        None,
+        WHAT,
+        readers.REFERENCE,
+        "TARGET",
+        "A PyTorch function or module, or a softfuzz.formula function, in place of the op's own.",
     )
-    grad: bool = _switch(WHAT, "Also check the gradient, through autograd.")
-    dtype: tuple[str, ...] = _option(
+    like: Declared[str | None, Any] = _option(
+        None,
+        WHAT,
+        readers.EXAMPLES,
+        "TARGET",
+        "Example arguments, or file.py:function that returns them. Their shapes are kept.",
+    )
+    grad: Declared[bool, bool] = _switch(WHAT, "Also check the gradient, through autograd.")
+    dtype: Declared[tuple[str, ...], DType | Sequence[DType]] = _option(
         (),
         WHAT,
         each(readers.DTYPE),
         "D[,D]",
         "float64, float32, float16 or bfloat16.  [default: float32,float64 in check, all four in "
-        "compare, float32 in explain]",
+        "compare, float32 in explain; with --like, the examples' own]",
     )
-    grade: str = _option(
+    grade: Declared[str, str] = _option(
         "stable",
         WHAT,
         one_of("grade", GRADES),
@@ -66,7 +92,7 @@ class Settings:
         "stable; fused, whose error may grow with the logits; or accurate, for tiny results too."
         "  [default: stable]",
     )
-    inside: str | None = _option(
+    inside: Declared[str | None, DType] = _option(
         None,
         WHAT,
         Reader(lambda dtype: choose("--inside", readers.DTYPE.read(dtype), ["float32"]), "float32"),
@@ -74,44 +100,62 @@ class Settings:
         "Every step is in float32 at least; only the result is rounded.",
     )
 
-    framework: str | None = _option(
+    framework: Declared[str | None, str] = _option(
         None,
         HOW,
         one_of("framework", FRAMEWORKS),
         "NAME",
         "numpy, torch or jax.  [default: inferred]",
     )
-    device: str | None = _option(
+    device: Declared[str | None, object] = _option(
         None, HOW, Reader(str, "a device"), "DEV", "Where a torch or jax target runs, such as cuda."
     )
-    axis: int = _option(-1, HOW, _AXIS, "N", "0 reduces along the first axis.  [default: -1]")
-    rowwise: bool = _switch(HOW, "The function takes one row at a time.")
-    call: str | None = _option(
+    axis: Declared[int, int] = _option(
+        -1,
+        HOW,
+        whole_number(),
+        "N",
+        "0 reduces along the first axis; with --like, any may.  [default: -1]",
+    )
+    rowwise: Declared[bool, bool] = _switch(HOW, "The function takes one row at a time.")
+    call: Declared[str | None, str] = _option(
         None, HOW, TEXT, "EXPR", "How to call a C or C++ function, such as 'f(out, x, rows, n)'."
     )
-    cflags: str = _option("", HOW, TEXT, "FLAGS", "Compiler flags for a C or C++ file.")
-    timeout: float = _option(
+    cflags: Declared[str, str] = _option(
+        "", HOW, TEXT, "FLAGS", "Compiler flags for a C or C++ file."
+    )
+    timeout: Declared[float, Duration] = _option(
         60.0, HOW, DURATION, "SECONDS", "A longer call is a hang.  [default: 60]"
     )
 
-    max_abs: float | None = _option(
+    max_abs: Declared[float | None, float] = _option(
         None, LIMITS, readers.POSITIVE, "X", "No finite logit is larger than this."
     )
-    max_n: int | None = _option(None, LIMITS, _LENGTH, "N", "No row is longer than this.")
-    n: tuple[int, ...] = _option(
+    max_n: Declared[int | None, int] = _option(
+        None, LIMITS, _LENGTH, "N", "No row is longer than this."
+    )
+    n: Declared[tuple[int, ...], int | Sequence[int] | str] = _option(
         (), LIMITS, each(_LENGTH), "N[,N]", "Rows have these lengths only."
     )
-    max_rows: int | None = _option(None, LIMITS, whole_number(1), "N", "No batch is taller.")
-    square: bool = _switch(LIMITS, "Attention has as many queries as keys.")
-    no_masks: bool = _switch(LIMITS, "No logit is -inf.")
-    no_nan: bool = _switch(LIMITS, "No logit is NaN or +inf.")
-    in_place: bool = _switch(LIMITS, "The kernel may overwrite its arguments.")
-    quick: bool = _switch(LIMITS, "A small, fixed search, for slow kernels.")
+    max_rows: Declared[int | None, int] = _option(
+        None, LIMITS, whole_number(1), "N", "No batch is taller."
+    )
+    square: Declared[bool, bool] = _switch(LIMITS, "Attention has as many queries as keys.")
+    no_masks: Declared[bool, bool] = _switch(LIMITS, "No logit is -inf.")
+    no_nan: Declared[bool, bool] = _switch(LIMITS, "No logit is NaN or +inf.")
+    in_place: Declared[bool, bool] = _switch(LIMITS, "The kernel may overwrite its arguments.")
+    quick: Declared[bool, bool] = _switch(LIMITS, "A small, fixed search, for slow kernels.")
 
-    seed: int = _option(0, SEARCH, whole_number(0), "N", "One seed gives one result.  [default: 0]")
-    effort: int = _option(1, SEARCH, whole_number(1), "N", "Rounds of search.  [default: 1]")
-    time: float | None = _option(None, SEARCH, DURATION, "10m", "Search for this long in all.")
-    inputs: str | None = _option(
+    seed: Declared[int, int] = _option(
+        0, SEARCH, whole_number(0), "N", "One seed gives one result.  [default: 0]"
+    )
+    effort: Declared[int, int] = _option(
+        1, SEARCH, whole_number(1), "N", "Rounds of search.  [default: 1]"
+    )
+    time: Declared[float | None, Duration] = _option(
+        None, SEARCH, DURATION, "10m", "Search for this long in all."
+    )
+    inputs: Declared[str | None, File] = _option(
         None,
         SEARCH,
         PATH,
@@ -136,7 +180,32 @@ class Settings:
         return self.flags(name for name, option in OPTIONS.items() if option.topic == LIMITS)
 
 
-OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Settings)}
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(Settings):
+    """With those that belong to a whole run, and not to a cell."""
+
+    jobs: Declared[int, int] = _option(1, FILES, TEXT, "N", "Cells to run at once.  [default: 1]")
+    out: Declared[File | None, File] = _option(None, FILES, PATH, "DIR", "The report's folder.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions(CompareOptions):
+    name: Declared[str | None, str] = _option(
+        None, FILES, TEXT, "NAME", "The kernel's label in reports and in the baseline."
+    )
+    baseline: Declared[File | None, File] = _option(
+        None, FILES, PATH, "FILE", "Known faults, which do not fail the check."
+    )
+    update_baseline: Declared[bool, bool] = _switch(
+        FILES, "Record the faults found in the baseline."
+    )
+
+
+def options_of(record: type[Settings]) -> dict[str, Option]:
+    return {each.name: each.metadata["option"] for each in fields(record)}
+
+
+OPTIONS = options_of(Settings)
 
 
 def flag(name: str) -> str:
@@ -154,6 +223,13 @@ def parse_settings(options: Mapping[str, Any]) -> Settings:
             if value is not None
         }
     )
+    if not settings.like:  # the logits are then a table
+        if not -2 <= settings.axis <= 1:
+            raise UsageError(
+                f"--axis is {settings.axis}; it must be 0, or the last axis (1 or -1). For arrays "
+                "of more axes, give an example with --like."
+            )
+        settings = replace(settings, axis=-(settings.axis % 2))
     _check_together(settings)
     return settings
 
@@ -163,6 +239,13 @@ def parse_jobs(jobs: object) -> int:
 
 
 def _check_together(settings: Settings) -> None:
+    if settings.reference and settings.grade == "accurate":
+        raise UsageError("A reference has no accurate grade; use --grade stable.")
+    if settings.reference and settings.op[1:]:
+        raise UsageError("A reference stands for one op, but --op names several.")
+    shaping = settings.flags(["n", "max_n", "max_rows", "square", "rowwise", "inputs"])
+    if settings.like and shaping:
+        raise UsageError(f"--like fixes the shapes, so {shaping[0]} cannot apply; drop one.")
     if settings.max_n and settings.n and max(settings.n) > settings.max_n:
         raise UsageError(f"--n {max(settings.n)} is above --max-n {settings.max_n}; drop one.")
     if settings.axis == 0 and settings.rowwise:

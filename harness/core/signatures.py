@@ -25,6 +25,12 @@ class Signature:
     by: tuple[str, ...] = ()  # the arguments that it is differentiated by
     # What other ops return from the same arguments, to tell a user who has named the wrong one.
     others: Mapping[str, Axes] = field(default_factory=dict)
+    # Under --like: the shape in which the kernel gets its rows of logits,
+    shape: Shape = ()
+    # the lengths of the axes that only its outputs have,
+    lengths: Mapping[str, int] = field(default_factory=dict)
+    # and, by their places in the call, Python for the arguments that are no arrays.
+    literals: Mapping[int, str] = field(default_factory=dict)
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -32,6 +38,14 @@ class Signature:
     @property
     def arguments(self) -> tuple[str, ...]:
         return tuple(self.takes)
+
+    @property
+    def call(self) -> list[str]:
+        """The arguments, with the literals among them."""
+        listed = list(self.takes)
+        for place, text in sorted(self.literals.items()):
+            listed.insert(place, text)
+        return listed
 
     @property
     def cotangents(self) -> tuple[str, ...]:
@@ -45,7 +59,7 @@ class Signature:
 
     def sizes(self, shapes: Sequence[Shape]) -> dict[str, Shape]:
         """The size of each named axis. Raises ValueError if the shapes do not fit together."""
-        sizes: dict[str, Shape] = {}
+        sizes: dict[str, Shape] = {axis: (length,) for axis, length in self.lengths.items()}
         for shape, axes in zip(shapes, self.takes.values(), strict=True):
             found: list[Shape] = [(size,) for size in shape]
             if axes and axes[0] in LEADING:

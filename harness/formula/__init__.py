@@ -5,30 +5,81 @@
     def capped_loss(x, labels):
         return -take(log_softmax(30 * tanh(x / 30)), labels)
 
-Floating-point arguments arrive as `Bounded` arrays, which have the arithmetic operators, `@`,
-indexing, `shape`, `reshape`, `swapaxes` and `mT`. Labels and masks arrive as NumPy arrays.
-Reductions are over the last axis unless `axis` says otherwise.
+A reference's floating-point arguments arrive as `Traced` arrays, which have the arithmetic
+operators, `**`, `@`, comparisons, indexing, `shape`, `reshape`, `swapaxes`, `T` and `mT`. Labels
+and masks arrive as NumPy arrays. Reductions are over the last axis unless `axis` says otherwise.
 """
 
 from .bounded import Bounded
-from .cumulative import logcumsumexp
-from .family import log_softmax, logsumexp, softmax
-from .functions import exp, log, tanh
-from .moves import concatenate, take, where
-from .steps import mean, sum
+from .public import (
+    abs,
+    amax,
+    amin,
+    clamp,
+    concatenate,
+    cos,
+    cumsum,
+    detach,
+    erf,
+    exp,
+    expm1,
+    log,
+    log1p,
+    log_sigmoid,
+    log_softmax,
+    logaddexp,
+    logcumsumexp,
+    logsumexp,
+    maximum,
+    mean,
+    minimum,
+    power,
+    sigmoid,
+    sin,
+    softmax,
+    sqrt,
+    stack,
+    sum,
+    take,
+    tanh,
+    where,
+    xlogy,
+)
+from .traced import Traced
 
 __all__ = [
     "Bounded",
+    "Traced",
+    "abs",
+    "amax",
+    "amin",
+    "clamp",
     "concatenate",
+    "cos",
+    "cumsum",
+    "detach",
+    "erf",
     "exp",
+    "expm1",
     "log",
+    "log1p",
+    "log_sigmoid",
     "log_softmax",
+    "logaddexp",
     "logcumsumexp",
     "logsumexp",
+    "maximum",
     "mean",
+    "minimum",
+    "power",
+    "sigmoid",
+    "sin",
     "softmax",
+    "sqrt",
+    "stack",
     "sum",
     "take",
     "tanh",
     "where",
+    "xlogy",
 ]

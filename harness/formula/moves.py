@@ -24,13 +24,13 @@ def moved(
 
     def by_position(g: Bounded) -> Bounded:
         positions = np.arange(math.prod(x.shape)).reshape(x.shape)
-        return _added_at(g, np.ravel(move(positions)), x.shape)
+        return added_at(g, np.ravel(move(positions)), x.shape)
 
     error = x.error if x.error is bounded.EXACT else move(x.error)
     return x.arithmetic.bounded(x.value.view(move), error, (x, back or by_position))
 
 
-def _added_at(g: Bounded, positions: Array, shape: Shape) -> Bounded:
+def added_at(g: Bounded, positions: Array, shape: Shape) -> Bounded:
     """An array of this shape, with each entry of g added at its position."""
     order = np.argsort(positions, kind="stable")
     places = positions[order]

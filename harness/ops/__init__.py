@@ -31,7 +31,11 @@ def op_named(name: str, params: Mapping[str, Any] | None = None, causal: bool = 
 def ops_of(settings: Settings) -> dict[str, Op]:
     """The ops that the settings ask for, by name, with their gradients under `grad`."""
     named = [OPS[choose("op", name, OPS)] for name in settings.op]
-    ops = _given(named, dict(settings.params), settings.causal)
+    return with_gradients(_given(named, dict(settings.params), settings.causal), settings)
+
+
+def with_gradients(ops: list[Op], settings: Settings) -> dict[str, Op]:
+    """Add those that `grad` asks for, and check that the settings suit them all."""
     if settings.grad:
         gradients = [(op.forward or op).differentiated() for op in ops if op.by]
         if not gradients:
@@ -69,9 +73,10 @@ def check_grade(op: Op, grade: str) -> None:
 def _check(op: Op, settings: Settings) -> None:
     check_grade(op, settings.grade)
     signature = op.signature
-    if not signature.by_rows and (settings.axis == 0 or settings.rowwise):
+    turned = settings.axis == 0 and not settings.like
+    if not signature.by_rows and (turned or settings.rowwise):
         raise UsageError(f"--axis 0 and --rowwise do not apply to {op.name}.")
     if settings.rowwise and op.pooled:
         raise UsageError(f"--rowwise does not apply to {op.name}, which takes a whole batch.")
-    if settings.square and "causal" not in op.defaults:
+    if settings.square and "q" not in op.roles:
         raise UsageError(f"--square applies to attention, and not to {op.name}.")

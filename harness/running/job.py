@@ -1,18 +1,30 @@
 """A target with its settings, and the cells that it stands for."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..core.errors import choose
+from ..core.naming import Named
 from ..core.records import Cell, Known
 from ..core.settings import Settings
 from ..implementations.kernel import Spec, Target
 from ..implementations.loading import target_of
-from ..ops import ops_of
 from ..ops.op import Op
+from ..references.resolving import resolve, settled
 
 # Settings that make a target a different kernel, or judge it differently.
-VARIANTS = ("grade", "axis", "causal", "device", "cflags", "params", "inside", "reference", "call")
+VARIANTS = (
+    "grade",
+    "axis",
+    "causal",
+    "device",
+    "cflags",
+    "params",
+    "inside",
+    "reference",
+    "like",
+    "call",
+)
 
 
 @dataclass(frozen=True)
@@ -21,10 +33,20 @@ class Job:
     target: Target
     settings: Settings
 
+    def settled(self) -> "Job":
+        """Ready to run, which may load its examples."""
+        return replace(self, settings=settled(self.settings))
+
+    @property
+    def portable(self) -> bool:
+        """An object lives in this process, so only what is named by a string can go to another."""
+        parts = (self.target, self.settings.reference or "", self.settings.like or "")
+        return all(isinstance(part, str) and not isinstance(part, Named) for part in parts)
+
 
 def ops_for(settings: Settings) -> dict[str, Op]:
     """What these settings ask to be checked, by name."""
-    return ops_of(settings)
+    return resolve(settings)
 
 
 def baseline_name(name: str, settings: Settings) -> str:

@@ -6,25 +6,28 @@ from types import FunctionType
 
 from ..core.settings import CHECK_DTYPES, Settings
 from ..implementations.kernel import Target
-from .job import Task, ops_for
+from .job import Job, Task, ops_for
 
 
 class Names:
     """Which kernel has each name, for each op, dtype and set of limits."""
 
     def __init__(self) -> None:
-        self._owners: dict[object, Target] = {}
+        self._owners: dict[object, tuple[Target, Target]] = {}
 
     def claim(self, name: str, target: Target, settings: Settings) -> bool:
         """False, and nothing is claimed, if another kernel has the name."""
         places = list(_places(name, target, settings))
-        if any(not _same(self._owners.get(place, target), target) for place in places):
+        # A reference with no name of its own is told from another in the same way.
+        owner = target, getattr(settings.reference, "value", settings.reference or "")
+        if not all(all(map(_same, self._owners.get(place, owner), owner)) for place in places):
             return False
-        self._owners.update(dict.fromkeys(places, target))
+        self._owners.update(dict.fromkeys(places, owner))
         return True
 
 
 def _places(name: str, target: Target, settings: Settings) -> Iterator[object]:
+    settings = Job(name, target, settings).settled().settings
     for op in ops_for(settings):
         for dtype in settings.dtype or CHECK_DTYPES:
             entry = Task.of(name, target, op, dtype, settings).blank_entry

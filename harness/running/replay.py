@@ -5,8 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..core.errors import UnsupportedError, UsageError
+from ..core.naming import is_outline, is_unnamed
 from ..core.records import KINDS, Cell, Run, Verdict, fault_text
+from ..core.settings import Settings
 from ..implementations.isolation import Kernels
+from ..references.loading import with_integers
 from ..triage.describe import finding, restored
 from ..triage.found import Found
 from .group import bench_for
@@ -25,8 +28,12 @@ def replay(
     target: str | None = None,
     cflags: str | None = None,
     call: str | None = None,
+    reference: str | None = None,
 ) -> Run:
-    """The cells that had findings, with those that still fail. `target` replaces the saved one."""
+    """The cells that had findings, with those that still fail.
+
+    `target` and `reference` replace the saved ones.
+    """
     cells, announced = [], set()
     for cell in (cell for cell in run.cells if cell.findings):
         if cflags is None and not all(map(_HARMLESS_FLAG.fullmatch, cell.settings.cflags.split())):
@@ -42,15 +49,23 @@ def replay(
         settings = cell.settings if cflags is None else replace(cell.settings, cflags=cflags)
         if settings.call:
             settings = replace(settings, call=call)
+        if settings.reference and reference:
+            settings = replace(settings, reference=reference)
         name, loaded = target or cell.implementation, target or cell.target or ""
-        task = Task.of(name, loaded, cell.op, cell.dtype, settings)
-        spec = task.spec
-        if not spec.target:
-            cells.append(task.untested("it was a callable with no importable name; pass --target"))
+        if reason := _nameless(loaded, settings):
+            cells.append(
+                Cell(name, cell.op, cell.dtype, loaded or None, settings, "untested", reason)
+            )
             continue
-        if spec.target not in announced:
-            announced.add(spec.target)
-            announce(" ".join([str(spec.target), *settings.flags(["cflags", "device"])]))
+        like = ["like"] if settings.like and not is_outline(settings.like) else []
+        loading = " ".join([loaded, *settings.flags(["cflags", "device", "reference", *like])])
+        if loading not in announced:
+            announced.add(loading)
+            announce(loading)
+        if settings.like and is_outline(settings.like):
+            arrays = [each.values() for each in cell.findings[0].arguments]
+            settings = replace(settings, like=with_integers(settings.like, arrays))
+        task = Task.of(name, loaded, cell.op, cell.dtype, settings)
         try:
             cells.append(_replay_cell(task, cell, kernels))
         except UnsupportedError as error:
@@ -58,6 +73,14 @@ def replay(
     if not cells:
         raise UsageError("The file has no findings, so there is nothing to replay.")
     return replace(run, cells=tuple(cells))
+
+
+def _nameless(target: str, settings: Settings) -> str:
+    if not target:
+        return "it was a callable with no importable name; pass --target"
+    if settings.reference and is_unnamed(settings.reference):
+        return "its reference was a callable with no importable name; pass --reference"
+    return ""
 
 
 def _replay_cell(task: Task, cell: Cell, kernels: Kernels) -> Cell:

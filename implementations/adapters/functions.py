@@ -3,12 +3,13 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ...core.dtypes import Array
 from ...core.errors import UsageError, describe
+from ...core.settings import Settings
 from ...core.signatures import Signature
 from ..kernel import Binding, Kernel, LocalKernel, Spec
 from .compiled import without_fallback
@@ -26,7 +27,10 @@ def load(
     if not callable(function):
         raise UsageError(f"A target is a function or a string, not {function!r}.")
     if inspect.isclass(function):  # such as torch.nn.Softmax
-        function, making = _instance(spec, function)
+        offered = offered_keywords(_called_as(spec), spec.settings)
+        function, making = instance(function, offered, spec.settings.device)
+        if ".eval()" in making:
+            setup += "\nimport torch\ntorch.manual_seed(0)"
         setup += f"\nf = {making}"
 
     def bind(spec: Spec, framework: str) -> Binding:
@@ -45,20 +49,31 @@ def load(
     return InferringKernel(spec, frameworks, bind)
 
 
-def _instance(spec: Spec, kind: type) -> tuple[Callable[..., Any], str]:
+def instance(
+    kind: type, offered: Mapping[str, Any], device: str | None = None
+) -> tuple[Callable[..., Any], str]:
     """An instance that is ready to be called, and the expression in `f` that makes it."""
-    making = f"f({', '.join(_assignments(_keywords(spec, kind)))})"
-    torch, mode = sys.modules.get("torch"), contextlib.nullcontext()
-    if torch and issubclass(kind, torch.nn.Module):
-        mode = torch.inference_mode(False)  # or autograd could not use its parameters
-        making += ".eval()"
-        if spec.settings.device:
-            making += f".to({spec.settings.device!r})"
+    making = f"f({', '.join(_assignments(taken_keywords(kind, offered)))})"
+    torch = sys.modules.get("torch")
     try:
-        with mode:
+        with contextlib.ExitStack() as modes:
+            if torch and issubclass(kind, torch.nn.Module):
+                # Outside inference mode, or autograd could not use its parameters.
+                modes.enter_context(torch.inference_mode(False))
+                modes.enter_context(seeded_torch())
+                making += ".eval()" + (f".to({device!r})" if device else "")
             return eval(making, {"f": kind}), making
     except Exception as error:
         raise UsageError(f"Cannot make a {kind.__name__}: {describe(error)}") from None
+
+
+@contextlib.contextmanager
+def seeded_torch() -> Iterator[None]:
+    """So that a kernel and its reference, made alike, get the same random parameters."""
+    torch = sys.modules["torch"]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 def _called_as(spec: Spec) -> Signature:
@@ -68,14 +83,18 @@ def _called_as(spec: Spec) -> Signature:
 
 def _bind(spec: Spec, function: Callable[..., Any], setup: str, framework: str) -> Binding:
     signature = _called_as(spec)
-    names, keywords = ", ".join(signature.arguments), _keywords(spec, function)
+    names = ", ".join(signature.call)
+    keywords = taken_keywords(function, offered_keywords(signature, spec.settings))
+    if signature.literals and (declared := _declared(function)):  # which may stand for keywords
+        given = list(declared.parameters)[: len(signature.call)]
+        keywords = {name: value for name, value in keywords.items() if name not in given}
     if declared := _declared(function):
         try:
-            declared.bind(*signature.arguments, **keywords)
+            declared.bind(*signature.call, **keywords)
         except TypeError as error:
             raise UsageError(
                 f"The target takes {declared}, but {signature.name} is called as f({names}): "
-                f"{error}. Choose the op with --op."
+                f"{error}. Choose the op with --op, or give example arguments with --like."
             ) from None
     expression = f"f({', '.join([names, *_assignments(keywords)])})"
     if spec.settings.rowwise:
@@ -98,19 +117,23 @@ def _declared(function: Callable[..., Any]) -> inspect.Signature | None:
         return None
 
 
-def _keywords(spec: Spec, function: Callable[..., Any]) -> dict[str, Any]:
-    """Those of the op's parameters and usual keywords that the function takes."""
-    signature = _called_as(spec)
+def offered_keywords(signature: Signature, settings: Settings) -> dict[str, Any]:
+    """The op's parameters, and its usual keywords."""
     offered = {**signature.keywords, **signature.params}
     if signature.by_rows:
-        offered |= dict.fromkeys(("dim", "axis"), spec.settings.axis)
-    declared = _declared(function)
-    if declared:
-        taken = list(declared.parameters)
-    else:  # PyTorch's compiled functions have no signature
-        taken = (
-            ["dim", "is_causal", "scale", "enable_gqa"] if package_of(function) == "torch" else []
-        )
+        offered |= dict.fromkeys(("dim", "axis"), settings.axis)
+    return offered
+
+
+def taken_keywords(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(function, torch.nn.Module):
+        function = function.forward
+    taken: Iterable[str] = ()
+    if declared := _declared(function):
+        taken = declared.parameters
+    elif package_of(function) == "torch":  # its compiled functions have no signature
+        taken = ("dim", "is_causal", "scale", "enable_gqa")
     return {name: value for name, value in offered.items() if name in taken}
 
 

@@ -102,7 +102,9 @@ def test_the_usual_signatures_need_no_option(folder, name, op, expected):
 
 
 def test_several_outputs_go_by_their_names(folder):
-    kernel = kernel_for(folder / "k.c", "linear_classifier", call="two(X, W, labels, dW, d, n + 0 * rows)")
+    kernel = kernel_for(
+        folder / "k.c", "linear_classifier", call="two(X, W, labels, dW, d, n + 0 * rows)"
+    )
     arguments = X, X.T.copy(), np.array([0, 1])
     for loss, gradient in (call(kernel, *arguments).values, from_snippet(kernel, *arguments)):
         assert loss == 2
