@@ -17,6 +17,7 @@ from .batches import Batch, rows_in
 from .failures import PROBE, STATE, FailedCall, Failure
 from .hazards import Hazards
 from .inside import Inside
+from .magnitudes import Magnitudes
 from .space import Space
 from .tally import Tally
 from .trial import FATAL_KINDS, OUT_OF_TIME, VALUE_KINDS, Bench, Caller, Trial, wrong_values
@@ -209,12 +210,12 @@ class _Call:
                 [hunt.tally.group(name, batch.case.n) for name in names], counts
             )
 
-    def add(self, measure: Measure) -> None:
+    def add(self, measure: Measure, magnitudes: Magnitudes) -> None:
         space = self.hunt.bench.space
         span = slice(self.row, self.row + len(measure.used))
         self.row = span.stop
         rows_each = len(self.groups) if space.op.pooled else 1
-        used = self.hunt.tally.add(measure, self.groups[span], rows_each)
+        used = self.hunt.tally.add(measure, magnitudes[span], self.groups[span], rows_each)
         self.used.append(used)
         if measure.used.max() > 1:
             results = 1 if space.op.pooled else len(self.groups)
@@ -256,9 +257,10 @@ def _run_together(hunts: Sequence[Hunt], batch: Batch) -> list[Array]:
     start = time.perf_counter()
     results = [call.outcome.values for call in calls]
     judge, from_file = hunts[0].bench.judge, hunts[0].from_file
+    magnitudes = Magnitudes.of(judge.op, batch.case)
     for measures in judge.pieces(batch.case, results, "settle" if from_file else "screen"):
         for call, measure in zip(calls, measures, strict=True):
-            call.add(measure)
+            call.add(measure, magnitudes)
     for call in calls:
         call.hunt.seconds += (time.perf_counter() - start) / len(calls)
     return [call.finish() for call in calls]

@@ -5,13 +5,14 @@ import numpy as np
 from ..core.dtypes import Array, Format
 from ..core.records import Group, Statistics
 from ..judging.expectation import Measure
+from .magnitudes import Magnitudes, largest_finite
 
 # ULP errors are counted in bins of 1/16 of a binade, from 2**-12 up: the top bits of the float.
 BIN_SHIFT = 48
 FIRST_BIN = int(np.float64(2.0**-12).view(np.int64)) >> BIN_SHIFT
 BINS = 1024
 SAMPLED_COLUMNS = 256  # of a generated row, for the median and 99th percentile
-SIZES = 2.0 ** np.arange(31)  # bins of the largest logit's size; the last is open
+SIZES = 2.0 ** np.arange(31)  # bins of the size of a row's logits; the last is open
 _ROWS, _NONFINITE = range(2)
 _ULP, _USED, _ABSOLUTE, _RELATIVE = range(4)
 
@@ -24,6 +25,7 @@ class Tally:
         self.worst = np.zeros((4, 2048))
         self.histograms = np.zeros((2048, BINS), np.int64)
         self.by_size = np.full(len(SIZES), -1.0)
+        self.realistic_error: float | None = None  # until a realistic row is judged
         self.nan = self.inf = self.lost = 0
         self.outside = 0  # ordinary rows on which the formula leaves every output free
         self.telling = False  # an output of zeros would have failed somewhere
@@ -37,13 +39,14 @@ class Tally:
             self.histograms = np.pad(self.histograms, ((0, index), (0, 0)))
         return index
 
-    def add(self, measure: Measure, groups: Array, rows_each: int) -> Array:
+    def add(self, measure: Measure, magnitudes: Magnitudes, groups: Array, rows_each: int) -> Array:
         """Count a table whose rows belong to these groups. Returns each row's share of budget."""
         kept = slice(len(groups))  # rows that only fill a fixed shape are not counted
         ulps, error, true = measure.ulps[kept], measure.error[kept], measure.true[kept]
         used, worst_ulps = measure.used[kept].max(axis=1), ulps.max(axis=1)
-        sizes = np.searchsorted(SIZES[:-1], np.abs(measure.peak[kept, 0]))
-        np.maximum.at(self.by_size, sizes, np.where(measure.special[kept, 0], -1, worst_ulps))
+        worst_error, size = error.max(axis=1), np.abs(true)
+        if len(groups):
+            self._count_by_size(measure, magnitudes[kept], worst_error, size)
         np.add.at(self.counts[_ROWS], groups, rows_each)
 
         self._count_freedom(measure, kept, rows_each)
@@ -57,18 +60,43 @@ class Tally:
         if not np.isfinite(worst_ulps).all():
             bins = bins[np.isfinite(sample)]
             ulps, error = (np.where(np.isfinite(table), table, 0) for table in (ulps, error))
-            worst_ulps = ulps.max(axis=1)
+            worst_ulps, worst_error = ulps.max(axis=1), error.max(axis=1)
         np.add.at(self.histograms.reshape(-1), bins.ravel("K"), weight)
 
-        size = np.abs(true)
         size.clip(self.format.tiny, np.inf, out=size)
         with np.errstate(all="ignore"):
             relative = np.fmax.reduce(np.divide(error, size, out=size), axis=1, initial=0)
         for table, values in zip(
-            self.worst, (worst_ulps, used, error.max(axis=1), relative), strict=True
+            self.worst, (worst_ulps, used, worst_error, relative), strict=True
         ):
             np.maximum.at(table, groups, values)
         return np.asarray(used)
+
+    def _count_by_size(
+        self, measure: Measure, magnitudes: Magnitudes, error: Array, true_sizes: Array
+    ) -> None:
+        """`error` is each row's largest, and is set against the row's largest result, or 1.
+
+        A tiny probability's own ULP error would follow its gap to the maximum, at any size.
+        """
+        kept = slice(len(error))
+        if (budget := measure.budget[kept]).max() == np.inf:  # a free output has no error
+            error = np.where(budget == np.inf, 0, measure.error[kept]).max(axis=1)
+        scale: Array | float = 1.0 if magnitudes.scale is None else magnitudes.scale
+        if not true_sizes.max() <= 1:
+            scale = np.maximum(largest_finite(true_sizes), scale)
+        with np.errstate(over="ignore"):
+            ulps = error / np.ldexp(self.format.unit, np.frexp(scale)[1])
+
+        realistic = magnitudes.realistic
+        if (special := measure.special[kept, 0]).any():
+            ulps[special] = -1
+            # A fully masked row is realistic; one with NaN or +inf is not.
+            realistic = realistic & (~special | (measure.peak[kept, 0] == -np.inf))
+        np.maximum.at(self.by_size, SIZES[:-1].searchsorted(magnitudes.logit), ulps)
+        errors = (error if magnitudes.scale is None else error / scale)[realistic]
+        if errors.size:
+            self.realistic_error = max(float(errors.max()), self.realistic_error or 0.0)
 
     def _count_freedom(self, measure: Measure, kept: slice, rows_each: int) -> None:
         budget = measure.budget[kept]
