@@ -58,7 +58,7 @@ class Budget:
     def _slip(self) -> Floats:
         """How far the rounding of x − max moves each exponent: θ less ε."""
         slip = self.rows.gap.rough.clip(0, DEAD_GAP)
-        slip *= 4 * self.work_unit
+        slip *= self.precision.slip
         return slip
 
     @cached_property
@@ -101,7 +101,7 @@ class Budget:
 
     @cached_property
     def _through_a_log(self) -> Floats:
-        return 4 * self.work_unit * self.log_sum + self.fast_log
+        return self.precision.slip * self.log_sum + self.fast_log
 
     @cached_property
     def inner_probability(self) -> Floats:

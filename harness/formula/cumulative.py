@@ -71,7 +71,7 @@ class _Prefixes:
 
 def logcumsumexp(x: Bounded) -> Bounded:
     precision, prefixes = x.precision, _Prefixes(x)
-    work, unit = precision.work_unit, precision.sums.unit
+    unit = precision.sums.unit
     weights, totals = prefixes.weights.rough, prefixes.totals.rough
     log_totals = prefixes.totals.log()
     value = log_totals + prefixes.peak
@@ -80,8 +80,8 @@ def logcumsumexp(x: Bounded) -> Bounded:
     # As in a softmax, each exponent is rounded, and so is each rescaling to a new maximum.
     rescaled = np.where(prefixes.rise > 0, totals - weights, 0).clip(0)
     error = prefixes.averaged(
-        weights * (4 * work * prefixes.gap + precision.call)
-        + rescaled * (4 * work * prefixes.rise + 8 * unit)
+        weights * (precision.slip * prefixes.gap + precision.call)
+        + rescaled * (precision.slip * prefixes.rise + 8 * unit)
     )
     # A running logaddexp rounds its result at each column, by no more than the column adds.
     rounding = totals * np.expm1(np.minimum(2 * unit * (size + 4), DEAD_GAP / 2))
@@ -112,8 +112,8 @@ def logcumsumexp(x: Bounded) -> Bounded:
         logs = np.abs(np.log(sizes, out=np.zeros(x.shape), where=sizes > 0))
         exponents = (size + logs + 4).max(axis=-1, keepdims=True)
         remaining = np.arange(x.shape[-1], 0, -1)
-        slip = np.expm1(error + (4 * work + 2 * unit * remaining) * exponents)
-        own = np.expm1(4 * work * prefixes.gap + moves + 2 * precision.call)
+        slip = np.expm1(error + (precision.slip + 2 * unit * remaining) * exponents)
+        own = np.expm1(precision.slip * prefixes.gap + moves + 2 * precision.call)
         whole = prefixes.backwards(Plain(sizes / totals)).rough
         moved = prefixes.backwards(Plain((sizes * slip + g.slack) / totals)).rough
         allowed = (weights + precision.floor) * (moved + own * (whole + moved))

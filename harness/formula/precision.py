@@ -40,6 +40,15 @@ class Precision:
         return 2 * self.work_unit + 4 * self.sums.unit
 
     @property
+    def slip(self) -> float:
+        """σ: the error of an exponent, for each unit of its size.
+
+        It is rounded, and again if it is scaled for exp2. CUDA's __expf adds 1.173 ULP for each.
+        """
+        fast_exp = self.grade != "accurate" and self.sums.name == "float32"
+        return 4 * self.work_unit + (3 * self.sums.unit if fast_exp else 0)
+
+    @property
     def fast_log(self) -> float:
         """λ: the absolute error of a GPU's fast log near 1."""
         return 0.0 if self.grade == "accurate" else 6 * self.sums.unit

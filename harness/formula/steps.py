@@ -59,7 +59,7 @@ def multiply(a: Bounded, b: Bounded) -> Bounded:
             # forward pass can skip a term that overflows; autograd cannot.
             zero = ~weight.value.nonzero & (weight.slack == 0) & np.isfinite(other.error)
             if a.arithmetic.backward:
-                zero &= np.isfinite(other.slack) | ~np.isfinite(other.value.rough)
+                zero = zero & (np.isfinite(other.slack) | ~np.isfinite(other.value.rough))
             value, error = value.where(zero, 0.0), np.where(zero, 0.0, error)
     return a.arithmetic.bounded(value, error, (a, lambda g: g * b), (b, lambda g: g * a))
 

@@ -39,6 +39,11 @@ def seen(queries: int, keys: int, window: int | None, align: str) -> Array:
     return visible
 
 
+def _as_bias(added: Bounded | Array) -> Bounded | Array:
+    """Kernels may add a mask, and a query that sees no key then spoils its head's dk and dv."""
+    return added if isinstance(added, Bounded) else np.where(added, 0, -np.inf)
+
+
 def _attention(
     q: Bounded,
     k: Bounded,
@@ -63,8 +68,9 @@ def _attention(
     grouped = (batch, heads, query_heads // heads, queries)
     q = q.reshape((*grouped, d))
     k, v = (each.reshape((batch, heads, 1, *each.shape[2:])) for each in (k, v))
-    added = None if added is None else added.reshape((*grouped, keys))
-    visible = seen(queries, keys, window, align) if causal else None
+    biases = [] if added is None else [added.reshape((*grouped, keys))]
+    if causal:
+        biases.append(seen(queries, keys, window, align))
     tier = q.arithmetic.tier
     factor = scale or q.arithmetic.constant(tier(np.array(float(d))).sqrt().reciprocal())
 
@@ -73,12 +79,8 @@ def _attention(
         scores = (q if whole else q[..., rows, :]) @ k.mT * factor
         if softcap:
             scores = capped(scores, softcap)
-        if isinstance(added, Bounded):
-            scores = scores + added[..., rows, :]
-        elif added is not None:
-            scores = f.where(added[..., rows, :], scores, -np.inf)
-        if visible is not None:
-            scores = f.where(visible[rows], scores, -np.inf)
+        for bias in biases:
+            scores = scores + _as_bias(bias[..., rows, :])
         return f.softmax(scores) @ v
 
     # A gradient keeps every step anyway, so pieces would not save it any memory.
@@ -217,12 +219,19 @@ class Attention(Op):
             "k": format.saturate(wide(case["k"]), min(score / scale, room) / reach),
             "v": format.saturate(wide(case["v"]), room / LAZY_WEIGHT / case.n),
         }
-        if self.forward:
-            # Kernels round the gradient of the scores to the dtype, so it must fit there.
-            largest_v = max(1.0, np.abs(wide(fitted["v"])).max())
-            sizes = np.abs(wide(case["g"])) * (largest_v / min(format.largest / 4, room))
-            fitted["g"] = scaled_down(format, case["g"], sizes.sum(axis=-1, keepdims=True))
-        return case.with_arrays(**fitted)
+        case = case.with_arrays(**fitted)
+        return case.with_arrays(g=self._cotangent_in_range(format, case)) if self.forward else case
+
+    def _cotangent_in_range(self, format: Format, case: Case) -> Array:
+        """Kernels round the scores' gradient to the dtype, and may scale dq and dk last of all."""
+        q, k, v = (max(1.0, float(np.abs(wide(case[name])).max())) for name in "qkv")
+        scale, readers = self._scale(case.sizes["d"]), case.rows * self.values["group"]
+        room = min(
+            format.largest / 4 / max(1.0, max(q, k) * scale),
+            format.accumulator.largest / 16 / max(q * readers, k) / max(1.0, scale),
+        )
+        excess = (np.abs(wide(case["g"])) / room).sum(axis=-1, keepdims=True) * v
+        return scaled_down(format, case["g"], excess.clip(0, np.finfo(np.float64).max))
 
     def check(self, case: Case) -> None:
         sizes = case.sizes

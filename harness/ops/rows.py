@@ -64,7 +64,14 @@ def _with_a_positive_total(format: Format, case: Case) -> Case:
 )
 def weighted_logsumexp(x: Bounded, b: Bounded) -> Bounded:
     x = f.where(b.value.nonzero, x, -np.inf)
-    return f.logsumexp(x) + f.log(f.sum(b * f.softmax(x)))
+    total = f.sum(b * f.softmax(x))
+
+    def in_the_gradient(g: Bounded) -> Bounded:
+        """A kernel may form b·exp(x) before it divides, and that may underflow."""
+        lost = g.size * x.precision.floor / total.size
+        return x.arithmetic.exact(np.zeros(x.shape)).allowing(lost[:, None])
+
+    return (f.logsumexp(x) + f.log(total)).allowing(np.zeros(()), (x, in_the_gradient))
 
 
 @op(x=LOGITS, returns="rows n", effort=6, longest=65537)

@@ -1,8 +1,8 @@
 """Each budget, pinned by an output just inside it and one just outside.
 
 The figures are worked by hand from docs/budget.md, for float32 and in units of u: one exp or log
-is 6, the last operation and rounding 4, and a fast log 6. The outputs are float64, so that they can
-be placed finely.
+is 6, the last operation and rounding 4, a fast log 6, and an exponent 7 for each unit of its size.
+The outputs are float64, so that they can be placed finely.
 """
 
 import math
@@ -16,7 +16,7 @@ U = 2.0**-24
 LN2 = math.log(2)
 TIE = 3 + 2 + 6  # the normaliser of two equal logits: the other's exp, one addition, a division
 # Each p of that tie inside a gradient, where it may be rebuilt from a saved log p.
-SAVED_TOP = (TIE + 4 + 4 * LN2 + 6) / 2
+SAVED_TOP = (TIE + 4 + 7 * LN2 + 6) / 2
 SAVED_OTHER = SAVED_TOP + 6 / 2
 LSE = 1000 + 2 * LN2  # of four logits of 1000
 
@@ -27,7 +27,7 @@ PINS = {
         "softmax",
         [[0, -60]],
         [1, math.exp(-60)],
-        [0, (4 * 60 + 6 + 6 + 4) * math.exp(-60)],
+        [0, (7 * 60 + 6 + 6 + 4) * math.exp(-60)],
     ),
     "a hidden logit": ("masked_softmax", [[0, 9], [True, False]], [1, 0], [6 + 4, 0]),
     "the fast log": ("log_softmax", [[0, -100]], [0, -100], [6 + 6] * 2),
