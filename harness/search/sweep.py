@@ -26,6 +26,7 @@ TALL_SHAPES = ((4097, 3), (65537, 2))
 # Models use multiples of 64, and seldom powers of two. These get the regimes of size only.
 MODEL_LENGTHS = (192, 320, 384, 640, 768, 896, 1280, 1536, 2048, 2560, 3584, 5120, 8192, 12288)
 SOLO_SHAPES = ((2, 3), (1, 2), (33, 129))
+QUICK_SPECIAL_LENGTHS = (129,)
 SPECIAL_LENGTHS = (1, 3, 8, 33, 129, 1025, 4097, 32769)
 STRIDED_SHAPES = ((2, 3), (58, 33), (29, 1025))
 # With the three shapes of the ladder and the probes, these make twelve.
@@ -33,6 +34,7 @@ QUICK_SHAPES = (
     *((290, 5), (58, 8), (58, 33), (32, 64), (33, 129)),
     *((29, 1025), (7, 3072), (7, 4097), (2, 65537)),
 )
+QUICK_POOLED_ROWS = 3
 # Later rounds of a hunt take some of these too.
 MORE_LENGTHS = tuple(
     base * 2**power + step for base in (2, 3, 5) for power in range(1, 17) for step in (-1, 0, 1)
@@ -74,6 +76,8 @@ def swept_shapes(space: Space) -> list[Shape]:
         wanted = _within_reach(space, QUICK_SHAPES)[: len(QUICK_SHAPES)]
     else:
         wanted = _within_reach(space, (*SHAPES, *TALL_SHAPES))
+    if space.quick and space.op.pooled:  # each regime is then a call of its own
+        wanted = [(min(rows, QUICK_POOLED_ROWS), n) for rows, n in wanted]
     return _fair_shapes(space, wanted)
 
 
@@ -81,13 +85,16 @@ def sweep(space: Space, rng: np.random.Generator, first: bool) -> Iterator[Batch
     """The likeliest faults come first. Rounds after the first add lengths of their own."""
     found = sampled.sweep(space, rng) if space.op.samplers else _by_shapes(space, rng, first)
     found = itertools.chain(_shortest(space, rng, first), found)
-    return _within_quick_rows(found) if space.quick else found
+    return _within_quick_rows(space, found) if space.quick else found
 
 
-def _within_quick_rows(found: Iterable[Batch]) -> Iterator[Batch]:
+def _within_quick_rows(space: Space, found: Iterable[Batch]) -> Iterator[Batch]:
     left = QUICK_SWEEP_ROWS
+    tallest = space.rows.nearest(sampled.QUICK_ROWS if space.op.pooled else QUICK_SWEEP_ROWS)
     for batch in found:
-        if (rows := batches.rows_in(batch.case.sizes)) <= left or left == QUICK_SWEEP_ROWS:
+        rows = batches.rows_in(batch.case.sizes)
+        # No batch may crowd out the others; but under a fixed shape, one must go.
+        if rows <= min(left, tallest) or left == QUICK_SWEEP_ROWS:
             left -= rows
             yield batch
 
@@ -119,7 +126,7 @@ def _by_shapes(space: Space, rng: np.random.Generator, first: bool) -> Iterator[
         if (rows, n) == tall[0] and not space.quick:
             yield from _further(space, rng, names)
         yield from _regimes(space, rng, rows, n, names)
-        if (n in SPECIAL_LENGTHS or space.n.only) and not (space.quick and n > 129):
+        if n in (QUICK_SPECIAL_LENGTHS if space.quick else (*SPECIAL_LENGTHS, *space.n.only)):
             yield from batches.special_rows(space, rng, rows, n)
         if (rows, n) in strided:
             yield from _strided(space, rng, rows, n)
