@@ -41,7 +41,7 @@ class Precision:
 
     @property
     def slip(self) -> float:
-        """σ: the error of an exponent, for each unit of its size.
+        """The error of an exponent, for each unit of its size.
 
         It is rounded, and again if it is scaled for exp2. CUDA's __expf adds 1.173 ULP for each.
         """
