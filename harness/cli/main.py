@@ -11,8 +11,8 @@ import typer
 
 from .. import __version__
 from ..core.errors import SoftfuzzError
-from ..core.readers import SWITCH, TEXT
-from ..core.settings import OPTIONS, Option, flag
+from ..core.readers import TEXT
+from ..core.settings import FILES, CheckOptions, CompareOptions, Option, flag, options_of
 from .console import show, warn
 from .help import TopicalCommand
 
@@ -24,16 +24,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_FILES = "Files and jobs"
-_OPTIONS = OPTIONS | {
-    "jobs": Option(_FILES, TEXT, "N", "Cells to run at once.  [default: 1]"),
-    "out": Option(_FILES, TEXT, "DIR", f"The report's folder.  [default: {DEFAULT_OUT}]"),
-    "junit": Option(_FILES, TEXT, "FILE", "Also write JUnit XML."),
-    "baseline": Option(_FILES, TEXT, "FILE", "Known faults, which do not fail the check."),
-    "update_baseline": Option(_FILES, SWITCH, None, "Record the faults found in the baseline."),
-    "target": Option(_FILES, TEXT, "TARGET", "Run this in place of the saved target."),
+_OPTIONS = options_of(CheckOptions) | {
+    "out": Option(FILES, TEXT, "DIR", f"The report's folder.  [default: {DEFAULT_OUT}]"),
+    "junit": Option(FILES, TEXT, "FILE", "Also write JUnit XML."),
+    "target": Option(FILES, TEXT, "TARGET", "Run this in place of the saved target."),
 }
-_SEARCH = [name for name in _OPTIONS if name not in ("baseline", "update_baseline", "target")]
+_SEARCH = [*options_of(CompareOptions), "junit"]
 _CALL = (
     "op",
     "params",
@@ -142,7 +138,7 @@ def _explain(
     return explain(row, targets or [], options)
 
 
-@_command("replay", "target", "cflags", "call")
+@_command("replay", "target", "reference", "cflags", "call")
 def _replay(file: RunFile, **options: Any) -> int:
     """Run saved findings again."""
     from .saved import replay

@@ -15,16 +15,14 @@ def _run_file(path: str) -> str:
     return os.path.join(path, "run.json") if os.path.isdir(path) else path
 
 
-def replay(
-    file: str, target: str | None = None, cflags: str | None = None, call: str | None = None
-) -> int:
+def replay(file: str, **options: str) -> int:
     from ..running.replay import replay
 
     def announce(target: str) -> None:
         show([printable(f"Loading {target}")])
 
     with Kernels(isolate=True) as kernels:
-        run = replay(read_run(_run_file(file)), kernels, announce, target, cflags, call)
+        run = replay(read_run(_run_file(file)), kernels, announce, **options)
     show(line for cell in run.cells for line in messages.cell_lines(cell))
     return run.exit_status
 

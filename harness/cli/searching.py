@@ -75,7 +75,7 @@ def _jobs(targets: Sequence[str], options: dict[str, Any]) -> list[Job]:
 
 def _files_of(job: Job) -> list[str]:
     """Its inputs, and the files in targets such as `file.py:function` and `model.onnx`."""
-    targets = filter(None, (job.target, job.settings.reference))
+    targets = filter(None, (job.target, job.settings.reference, job.settings.like))
     places = [job.settings.inputs, *(str(target).rsplit(":", 1)[0] for target in targets)]
     return [place for place in places if place and os.path.isfile(place)]
 

@@ -27,6 +27,7 @@ REALISTIC = 200.0  # no realistic logit is larger; GPT-2's reach −165
 VALUES = "values"  # the family of the three kinds of wrong value
 # A few bytes of run lengths in a damaged file must not be able to exhaust memory.
 LARGEST_STORED = 2**25
+INTEGERS = [f"{sign}int{width}" for sign in ("", "u") for width in (8, 16, 32, 64)]
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Stored:
 
     def values(self) -> Array:
         """The contiguous array. Raises ValueError or OverflowError if the record is damaged."""
-        if self.dtype not in (*FORMATS, "int64", "bool") or self.layout not in LAYOUTS:
+        if self.dtype not in (*FORMATS, *INTEGERS, "bool") or self.layout not in LAYOUTS:
             raise ValueError(f"an array of {self.dtype!r} with the layout {self.layout!r}")
         runs = [run.partition("*") for run in self.bits.split()]
         counts = [int(count or 1) for _, _, count in runs]
@@ -86,6 +87,7 @@ class Finding:
     status: Status = "new"
     change: str = ""  # what the baseline recorded, if it is by that alone that this is new
     repeatable: bool = True
+    shape: tuple[int, ...] = ()  # under --like, that in which the kernel got its rows of logits
     triggers: tuple[str, ...] = ()  # the interventions that each remove the failure
     magnitude_onset: float | None = None  # the least size of logit at which it fails
     realistic_error: float | None = None  # the largest absolute error on realistic logits
@@ -98,7 +100,9 @@ class Finding:
     @property
     def inputs(self) -> tuple[Array, ...]:
         """The shrunk arguments as the kernel got them, strides included."""
-        return tuple(arrange(item.values(), item.layout, self.axis) for item in self.arguments)
+        return tuple(
+            arrange(item.values(), item.layout, self.axis, self.shape) for item in self.arguments
+        )
 
 
 def fault_text(fault: "Finding | Reproducer", input_text: str) -> str:

@@ -43,7 +43,7 @@ def run_jobs(
     read = functools.cache(read_logits)  # for this run only, as the file may change after it
     for path in {job.settings.inputs for job in jobs if job.settings.inputs}:
         read(path)
-    plan = [entry for job in jobs for entry in _plan(job, kernels, default_dtypes)]
+    plan = [entry for job in jobs for entry in _plan(job.settled(), kernels, default_dtypes)]
     if baseline or isinstance(baseline, Updating):
         _refuse_namesakes([entry for entry in plan if isinstance(entry, Task)])
     groups: dict[object, list[Task]] = {}
@@ -53,8 +53,7 @@ def run_jobs(
             task
         )
     work = list(groups.values())
-    # A callable lives in this process, so only targets named by a string can go to another.
-    parallel = workers > 1 and all(isinstance(job.target, str) for job in jobs)
+    parallel = workers > 1 and all(job.portable for job in jobs)
     if parallel and len(work) < workers:
         work = [[task] for tasks in work for task in tasks]
     lanes = min(workers, len(work)) if parallel else 1

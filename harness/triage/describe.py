@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.dtypes import FORMATS, Array, bits, format_of, is_float
 from ..core.errors import UsageError
-from ..core.layouts import CONTIGUOUS, LAYOUTS
+from ..core.layouts import CONTIGUOUS, LAYOUTS, folded
 from ..core.records import Finding, Stored
 from ..ops.case import Case
 from ..ops.op import Op
@@ -44,6 +44,7 @@ def restored(op: Op, arguments: Sequence[Stored], before: Sequence[Stored] = ())
 
 def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Finding:
     op, trial, fault = bench.space.op, found.trial, found.trial.faults[found.kind]
+    axis = axis if op.signature.by_rows else -1
     position, got, expected, allowed = "", None, None, None
     if trial.measure is not None and found.kind in VALUE_KINDS:
         at = fault.row, fault.column
@@ -76,6 +77,7 @@ def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Findin
         origin=found.origin,
         snippet=_snippet(bench, trial, axis, position, expected),
         axis=axis,
+        shape=op.signature.shape,
         arguments=stored(trial.case),
         before=stored(trial.case.before),
         worst=stored(unshrunk if small else None),
@@ -86,8 +88,12 @@ def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Findin
 
 def _position(op: Op, trial: Trial, kind: str, axis: int) -> str:
     name, index = trial.place(op, kind)
-    numbers = [str(number) for number in index.values()][:: -1 if axis == 0 else 1]
-    return f"{name}[{', '.join(numbers)}]".removesuffix("[]")
+    numbers = list(index.values())
+    if op.signature.by_rows and numbers:
+        marks = np.zeros([trial.case.sizes[each] for each in index], bool)
+        marks[*numbers] = True
+        numbers = np.argwhere(folded(marks, axis, op.signature.shape))[0].tolist()
+    return f"{name}[{', '.join(map(str, numbers))}]".removesuffix("[]")
 
 
 def _blame(op: Op, trial: Trial) -> str:
@@ -120,9 +126,9 @@ def _symptom(found: Found, got: float | None, true: float | None, allowed: float
     return f"off by {used:.3g} times the budget"
 
 
-def _named(case: Case, axis: int) -> dict[str, Array]:
+def _named(op: Op, case: Case, axis: int) -> dict[str, Array]:
     """The arguments as the kernel got them."""
-    return {name: case[name].T if axis == 0 else case[name] for name in case.roles}
+    return {name: folded(case[name], axis, op.signature.shape) for name in case.roles}
 
 
 def shown(op: Op, case: Case, axis: int) -> dict[str, str]:
@@ -130,7 +136,7 @@ def shown(op: Op, case: Case, axis: int) -> dict[str, str]:
     if op.samplers and op.holds_logits:  # they are what went through the softmax
         scores = format_of(case.arguments[0].dtype).saturate(op.visible(case))
         lines["scores"] = _array_text(scores)
-    for (name, array), layout in zip(_named(case, axis).items(), case.layouts, strict=True):
+    for (name, array), layout in zip(_named(op, case, axis).items(), case.layouts, strict=True):
         lines[name] = _array_text(array, axis) + (f", {layout}" if layout != CONTIGUOUS else "")
     if case.before:
         lines["after"] = "a call with " + next(iter(shown(op, case.before, axis).values()))
@@ -183,8 +189,8 @@ def _literal(array: Array) -> str:
     return f"np.array({listed(array)}, {dtype}){''.join(repeats)}"
 
 
-def _assignments(case: Case, axis: int) -> list[str]:
-    lines = [f"{name} = {_literal(array)}" for name, array in _named(case, axis).items()]
+def _assignments(op: Op, case: Case, axis: int) -> list[str]:
+    lines = [f"{name} = {_literal(array)}" for name, array in _named(op, case, axis).items()]
     for name, layout in zip(case.roles, case.layouts, strict=True):
         if layout != CONTIGUOUS:
             turn = ".T" if axis == 0 and layout == "broadcast" else ""
@@ -195,16 +201,19 @@ def _assignments(case: Case, axis: int) -> list[str]:
 def _snippet(bench: Bench, trial: Trial, axis: int, position: str, true: float | None) -> str:
     op, case = bench.space.op, trial.case
     call = f"kernel({', '.join(op.signature.arguments)})"
-    lines = ["import ml_dtypes"] * (bench.space.format.name == "bfloat16")
+    lines = ["import ml_dtypes"] * any(each.dtype.name == "bfloat16" for each in case.arguments)
     lines += ["import numpy as np", bench.kernel.traits.source, ""]
     if case.before:
-        lines += [*_assignments(case.before, axis), f"{call}  # the earlier call"]
-    lines += _assignments(case, axis)
+        lines += [*_assignments(op, case.before, axis), f"{call}  # the earlier call"]
+    lines += _assignments(op, case, axis)
     if position:
         # An output may keep the reduced axis, so take it by position in the flat array.
         value = f"{position}.item()" if "[" in position else f"float({position})"
         if position.count(",") == 0 and "[" in position:
             value = position.replace("[", ".reshape(-1)[") + ".item()"
+        elif 0 < position.count(",") == len(op.signature.shape) - 2:
+            rows = tuple(np.delete(op.signature.shape, axis).tolist())
+            value = position.replace("[", f".reshape{rows}[") + ".item()"
         lines += [
             f"{', '.join(op.signature.returns)} = {call}",
             f"print({value})  # true value: {true!r}",
