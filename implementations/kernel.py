@@ -14,7 +14,7 @@ from ..core.layouts import arrange, folded
 from ..core.naming import Target as Target
 from ..core.settings import Settings
 from ..core.signatures import Signature
-from .outputs import WrongOutputError, read_outputs
+from .outputs import WrongOutputError, WrongShapeError, read_outputs
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class Outcome:
     failure: str | None = None  # exception, wrong-output, crash or timeout
     message: str = ""
     mutated: tuple[str, ...] = ()  # the names of the arguments that were overwritten
+    misshapen: bool = False  # the wrong output was not even of the op's shape
 
 
 class Kernel(Protocol):
@@ -96,7 +97,8 @@ class LocalKernel:
             values = read_outputs(signature, result, [array.shape for array in arguments], axis)
             values = tuple(map(self._own, values))
         except WrongOutputError as error:
-            return Outcome(failure="wrong-output", message=str(error))
+            misshapen = isinstance(error, WrongShapeError)
+            return Outcome(failure="wrong-output", message=str(error), misshapen=misshapen)
         except UnsupportedError:
             raise
         except SystemExit as error:

@@ -17,6 +17,10 @@ class WrongOutputError(UsageError):
     """A result of the wrong shape or type, or one written to the wrong place."""
 
 
+class WrongShapeError(WrongOutputError):
+    """A result that is not the op's arrays of floats at all."""
+
+
 def as_array(value: Any) -> Array:
     """Bit for bit, from NumPy, PyTorch, JAX or nested lists."""
     torch = sys.modules.get("torch")
@@ -35,23 +39,23 @@ def read_outputs(
     if len(shapes) == 1:
         result = [result]
     elif not isinstance(result, tuple | list) or len(result) != len(shapes):
-        raise WrongOutputError(f"returned {_type(result)}, not ({', '.join(signature.returns)})")
+        raise WrongShapeError(f"returned {_type(result)}, not ({', '.join(signature.returns)})")
     outputs = []
     for value, shape in zip(result, shapes, strict=True):
         try:
             array = as_array(value)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise WrongOutputError(f"returned {_type(value)} ({describe(error)})") from None
+            raise WrongShapeError(f"returned {_type(value)} ({describe(error)})") from None
         if not is_float(array):
             found = _type(value) if array.dtype == object else f"{array.dtype} values"
-            raise WrongOutputError(f"returned {found}, not floating-point values")
+            raise WrongShapeError(f"returned {found}, not floating-point values")
         if signature.shape:
             outputs.append(_unfolded(signature, array, shape, axis))
             continue
         by_rows = array.T if axis == 0 else array
         kept_axis = by_rows.shape == (*shape, 1) and len(shape) < len(given[0])
         if by_rows.shape != shape and not kept_axis and not (shape == () and array.size == 1):
-            raise WrongOutputError(_wrong_shape(signature, array.shape, shape, given, axis))
+            raise WrongShapeError(_wrong_shape(signature, array.shape, shape, given, axis))
         outputs.append(by_rows.reshape(shape))
     return tuple(outputs)
 
@@ -64,7 +68,7 @@ def _unfolded(signature: Signature, array: Array, shape: Shape, axis: int) -> Ar
         kept = np.insert(wanted, axis % len(signature.shape), 1) if shape else [1]
         allowed += [shape, tuple(kept)]
     if array.shape not in allowed:
-        raise WrongOutputError(
+        raise WrongShapeError(
             f"returned shape {array.shape} for an input of shape {signature.shape}; "
             f"{signature.name} along axis {axis} returns {wanted}"
         )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -40,6 +40,18 @@ class Claim:
     derived: bool = False  # step by step, so that the budget also bounds the oracle's own error
 
 
+class Core(Protocol):
+    """Steps along the last axis that stand in for the true ones, to model a faulty kernel."""
+
+    def softmax(self, x: Bounded) -> Bounded: ...
+
+    def log_softmax(self, x: Bounded) -> Bounded: ...
+
+    def logsumexp(self, x: Bounded) -> Bounded: ...
+
+    def sum(self, x: Bounded) -> Bounded: ...
+
+
 @dataclass(frozen=True)
 class Arithmetic:
     """How one evaluation of a formula is carried out."""
@@ -48,6 +60,7 @@ class Arithmetic:
     precision: Precision
     backward: bool = False  # it is evaluated for its gradient
     ieee: bool = False  # 0 × inf is NaN, as in traced code, and not a zero weight's 0
+    core: Core | None = None
 
     def exact(self, array: Array) -> Bounded:
         return self.bounded(self.tier(np.asarray(array, np.float64)), EXACT)

@@ -29,6 +29,8 @@ def logsumexp(x: Bounded, axis: int = -1, keepdims: bool = False) -> Bounded:
 
 
 def _softmax(x: Bounded) -> Bounded:
+    if x.arithmetic.core:
+        return x.arithmetic.core.softmax(x)
     logits = Logits.of(x)
     rows, budget = logits.rows, logits.budget
 
@@ -51,6 +53,8 @@ def _softmax(x: Bounded) -> Bounded:
 
 
 def _log_softmax(x: Bounded) -> Bounded:
+    if x.arithmetic.core:
+        return x.arithmetic.core.log_softmax(x)
     logits = Logits.of(x)
     rows, budget = logits.rows, logits.budget
 
@@ -64,6 +68,8 @@ def _log_softmax(x: Bounded) -> Bounded:
 
 def surprisal(x: Bounded, labels: Array) -> Bounded:
     """−log p at each row's label: the cross-entropy."""
+    if x.arithmetic.core:
+        return -moves.take(_log_softmax(x), labels)
     logits = Logits.of(x)
     label = logits.rows.column(labels.reshape(-1))
 
@@ -98,6 +104,8 @@ def _surprisal_budget(logits: Logits, values: Number, select: Callable[[Array], 
 
 
 def _logsumexp(x: Bounded) -> Bounded:
+    if x.arithmetic.core:
+        return x.arithmetic.core.logsumexp(x)
     logits = Logits.of(x)
     rows, budget = logits.rows, logits.budget
 

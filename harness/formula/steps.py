@@ -91,6 +91,8 @@ def mean(x: Bounded, axis: int = -1, keepdims: bool = False) -> Bounded:
 
 
 def _row_sum(x: Bounded) -> Bounded:
+    if x.arithmetic.core:
+        return x.arithmetic.core.sum(x)
     precision, value = x.precision, x.value.total()
     terms = x.size + x.slack
     whole = terms.sum(axis=-1, keepdims=True)
