@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..core.dtypes import Array, Format
-from ..core.records import Group, Statistics
+from ..core.records import REALISTIC, Group, Statistics
 from ..judging.expectation import Measure
 from .magnitudes import Magnitudes, largest_finite
 
@@ -89,6 +89,8 @@ class Tally:
             ulps = error / np.ldexp(self.format.unit, np.frexp(scale)[1])
 
         realistic = magnitudes.realistic
+        if magnitudes.scale is not None:  # small logits are not to blame for what huge values do
+            ulps[~realistic & (magnitudes.logit <= REALISTIC)] = -1
         if (special := measure.special[kept, 0]).any():
             ulps[special] = -1
             # A fully masked row is realistic; one with NaN or +inf is not.
