@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from ..core.records import Cell, Group
+from ..core.records import REALISTIC, Cell, Group
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
@@ -56,6 +56,7 @@ class Chart:
     y_ticks: list[tuple[float, str]]
     series: list[Series]
     limit: float | None = None  # where the budget ends
+    realistic: float | None = None  # where realistic logits end
 
 
 def colour(index: int) -> str:
@@ -70,7 +71,8 @@ def by_size(cells: Sequence[Cell]) -> Chart:
         }
 
     curves = [dict(cell.by_size) for cell in cells]
-    return _lines(cells, curves, onsets, "size of the row's largest logit", "worst error, ULP")
+    chart = _lines(cells, curves, onsets, "size of the row's logits", "worst error, ULP")
+    return replace(chart, realistic=_x_scale(curves)(REALISTIC))
 
 
 def by_length(cells: Sequence[Cell]) -> Chart:
@@ -134,6 +136,10 @@ def _ceiling(values: Iterable[float], least: int, most: int) -> int:
     return min(max(math.ceil(math.log10(largest)), least), most)
 
 
+def _x_scale(curves: Sequence[Mapping[Any, float]]) -> Scale:
+    return Scale(0, _ceiling((size for curve in curves for size in curve), 1, 9), 58, WIDTH - RIGHT)
+
+
 def _lines(
     cells: Sequence[Cell],
     curves: Sequence[Mapping[Any, float]],
@@ -141,7 +147,7 @@ def _lines(
     x_label: str,
     y_label: str,
 ) -> Chart:
-    x = Scale(0, _ceiling((size for curve in curves for size in curve), 1, 9), 58, WIDTH - RIGHT)
+    x = _x_scale(curves)
     errors = (error for curve in curves for error in curve.values())
     y = Scale(-1, _ceiling(errors, 2, 8), HEIGHT - BOTTOM, TOP)
     series = []

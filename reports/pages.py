@@ -7,8 +7,16 @@ from typing import Any
 import jinja2
 
 from ..core.records import Cell, Run
-from . import charts, messages, text
+from ..core.settings import LIMITS, OPTIONS, WHAT
+from . import answers, charts, grouping, messages, text
 from .tables import TABLES
+
+# The settings that change what a verdict means. An op and a dtype are shown with each cell.
+_CHECKED = (
+    *(name for name, each in OPTIONS.items() if each.topic == WHAT and name not in ("op", "dtype")),
+    *("call", "inputs"),
+)
+_LIMITS = tuple(name for name, option in OPTIONS.items() if option.topic == LIMITS)
 
 
 @functools.cache
@@ -23,25 +31,44 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters |= {"md": _markdown_cell, "fenced": text.fenced, "number": text.number}
-    environment.globals |= {"messages": messages, "charts": charts, "tables": TABLES}
+    environment.globals |= {
+        "answers": answers,
+        "charts": charts,
+        "messages": messages,
+        "tables": TABLES,
+    }
     return environment
 
 
 def render(page: str, run: Run, **more: Any) -> str:
+    run = grouping.told_apart(run)
+    faults = grouping.faults(run)
     plots: dict[tuple[str, str], list[Cell]] = {}
-    grid: dict[tuple[str, str], dict[str, tuple[int, Cell]]] = {}
-    for index, cell in enumerate(run.cells):
-        row = grid.setdefault((cell.implementation, cell.op), {})
-        if (
-            cell.dtype not in row or row[cell.dtype][1].verdict == "pass"
-        ):  # a repeat's failure shows
-            row[cell.dtype] = (index, cell)
+    grid: dict[tuple[str, str], dict[str, Cell]] = {}
+    for cell in run.cells:
+        grid.setdefault((cell.implementation, cell.op), {})[cell.dtype] = cell
         if cell.groups:
             plots.setdefault((cell.op, cell.dtype), []).append(cell)
+    checked, limits = (grouping.common_flags(run.cells, names) for names in (_CHECKED, _LIMITS))
+
+    def own_flags(cell: Cell) -> str:
+        """Those that neither the whole run nor the kernel's name shows."""
+        flags = cell.settings.flags((*_CHECKED, *_LIMITS))
+        own = (flag for flag in flags if flag not in (*checked, *limits))
+        return " ".join(flag for flag in own if f" {flag} " not in f"{cell.implementation} ")
+
+    def first_fault(cell: Cell) -> int:
+        return next(at for at, f in enumerate(faults) if any(cell is c for c, _ in f.cases))
+
     context = {
         "run": run,
         "grid": grid,
         "dtypes": list(dict.fromkeys(cell.dtype for cell in run.cells)),
+        "checked": checked,
+        "limits": limits,
+        "own_flags": own_flags,
+        "faults": faults,
+        "first_fault": first_fault,
         "plots": plots,
         "conventions": _by_note(run, lambda cell: cell.conventions),
         "untested": _by_note(run, lambda cell: filter(None, (cell.reason, *cell.untested))),
@@ -53,7 +80,7 @@ def render(page: str, run: Run, **more: Any) -> str:
 
 
 def _options(cell: Cell) -> list[str]:
-    names = ("effort", "time", "inputs", "framework", "device", "axis", "grad", "causal", "cflags")
+    names = ("effort", "time", "framework", "device", "axis", "rowwise", "cflags")
     return [f"--grade {cell.settings.grade}", *cell.settings.flags(names)]
 
 
@@ -75,7 +102,8 @@ def _name_cells(run: Run, cells: list[Cell]) -> str:
             [cell.dtype for cell in among if (cell.implementation, cell.op) == (name, op)]
             for among in (cells, run.cells)
         )
-        names.append(name + f" {op}" * several_ops + f" ({', '.join(own)})" * (own != every))
+        label = f"{name} {op}" if several_ops else name
+        names.append(label if own == every else f"{label} ({', '.join(own)})")
     return "; ".join(names)
 
 

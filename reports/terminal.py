@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from ..core.records import Cell, Run
-from . import messages
+from . import grouping, messages
 from .text import WIDTH, number, printable, wrapped
 
 
 def comparison_lines(run: Run) -> list[str]:
+    closing, run = messages.closing_lines(run), grouping.told_apart(run)
     lines: list[str] = []
     for op in dict.fromkeys(cell.op for cell in run.cells):
         cells = [cell for cell in run.cells if cell.op == op]
@@ -16,13 +17,11 @@ def comparison_lines(run: Run) -> list[str]:
         if onsets := [row for row in map(_onsets, cells) if set(row[2:]) != {"-"}]:
             lines += _table(("onsets", "dtype", "overflow", "underflow", "length"), onsets, left=2)
     common = [note for note in run.cells[0].notes if all(note in c.notes for c in run.cells)]
-    # One reproducer for each fault; the report has it in every dtype.
-    shown = set()
+    for fault in grouping.faults(run):  # the report has its reproducer in every dtype
+        lines += messages.finding_lines(*fault.example)
+        if fault.other_dtypes:
+            lines.append(f"  also in {', '.join(fault.other_dtypes)}")
     for cell in run.cells:
-        for finding in cell.findings:
-            if (key := (cell.implementation, cell.op, finding.cause or finding.kind)) not in shown:
-                shown.add(key)
-                lines += messages.finding_lines(cell, finding)
         if cell.verdict == "untested":
             lines += wrapped(messages.verdict_line(cell), hanging="      ")
         for note in cell.notes:
@@ -31,7 +30,7 @@ def comparison_lines(run: Run) -> list[str]:
     lines += [line for note in common for line in wrapped(note)]
     return [
         *lines,
-        *messages.closing_lines(run)[not lines[-1] :],
+        *(closing if lines[-1] else closing[1:]),  # which starts with an empty line
         "Maxima are sampled, so they are lower bounds.",
     ]
 

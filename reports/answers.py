@@ -1,0 +1,76 @@
+"""What a report says first of each cell: does it pass, where does it fail, and by how much."""
+
+import math
+import textwrap
+from collections.abc import Iterator
+
+from ..core.records import REALISTIC, Cell, Finding
+from .text import number
+
+WITHIN = f"within ±{REALISTIC:g}"
+UNANSWERED = ("crash", "timeout", "exception", "wrong-output")  # kinds with no value to measure
+LONGEST_INPUT = 44  # characters; the finding itself has all of it
+
+
+def verdict(cell: Cell) -> str:
+    """`known` if it passes only by a baseline."""
+    return "known" if cell.verdict == "pass" and cell.findings else cell.verdict
+
+
+def grounds(cell: Cell) -> str:
+    """The verdict's reason in a few words."""
+    if cell.verdict == "untested":
+        return cell.reason
+    if cell.findings:
+        return ", ".join(dict.fromkeys(each.cause or each.kind for each in cell.findings))
+    parts = [f"{number(cell.statistics.budget_used, 2)} of the budget"] if cell.groups else []
+    if cell.inside and cell.dtype in ("float16", "bfloat16"):
+        parts.append(f"steps in {cell.inside}")
+    return ", ".join(parts)
+
+
+def start(cell: Cell) -> str:
+    """The least logits and the shortest rows that fail, and each fault that needs neither."""
+    if not cell.findings:
+        return ""
+    found = cell.overflow
+    sizes = [found.overflow_onset, found.underflow_onset]
+    sizes += [each.magnitude_onset for each in cell.findings]
+    lengths = [found.length_onset, *(each.onset for each in cell.findings)]
+    size = min((abs(size) for size in sizes if size), default=None)
+    length = min(filter(None, lengths), default=None)
+    others = (finding_start(each) for each in cell.findings if not _has_onset(each))
+    return "; ".join(dict.fromkeys((*_onsets(size, length), *others)))
+
+
+def finding_start(finding: Finding) -> str:
+    if _has_onset(finding):
+        return "; ".join(_onsets(finding.magnitude_onset, finding.onset))
+    logits = next((f"{name} = {text}" for name, text in finding.shown.items()), "some input")
+    return "on " + textwrap.shorten(logits, LONGEST_INPUT, placeholder=" …")
+
+
+def realistic_error(cell: Cell) -> str:
+    """It is not measured if no realistic row was judged, or the run is too old to have kept it."""
+    errors = (cell.realistic_error, *(each.realistic_error for each in cell.findings))
+    measured = [error for error in errors if error is not None]
+    if cell.verdict == "untested" or not measured:
+        return "not measured"
+    if any(each.kind in UNANSWERED for each in cell.findings):
+        return f"{error_text(max(measured))}, where it answers"
+    return error_text(max(measured))
+
+
+def error_text(error: float) -> str:
+    return "NaN or a wrong infinity" if error == math.inf else f"up to {number(error, 2)} off"
+
+
+def _has_onset(finding: Finding) -> bool:
+    return bool(finding.magnitude_onset or finding.onset)
+
+
+def _onsets(size: float | None, length: int | None) -> Iterator[str]:
+    if size:
+        yield f"from logits of size {number(size, 4)}"
+    if length:
+        yield f"from rows of {length}"
