@@ -35,7 +35,7 @@ def number(value: float | None, digits: int = 3) -> str:
 def markdown(text: object) -> str:
     """Text that stays text in a Markdown paragraph, heading or table cell."""
     escaped = re.sub(
-        r"[\\`*\[\]|~#!$@]|(?<!\w)_|_(?!\w)|:(?=//)|^[-+]", r"\\\g<0>", printable(str(text))
+        r"[\\`*\[\]|~#!$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|^[-+]", r"\\\g<0>", printable(str(text))
     )
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 

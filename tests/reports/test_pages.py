@@ -107,3 +107,8 @@ def test_a_page_leads_with_what_was_checked(page):
     for name, value in own.items():
         assert re.search(f"naive.*--{name} {re.escape(value)}.*other", lead)
     assert re.search("Declared limits: .*--square --quick.*other.*steps in float32", lead)
+
+
+def test_a_name_between_double_underscores_is_not_emphasis_in_markdown():
+    report(replace(PASSING, implementation="__main__:my_kernel")).write(".")
+    assert r"| \_\_main\_\_:my_kernel |" in Path("report.md").read_text()
