@@ -9,7 +9,7 @@ STAMP := installed-$(firstword $(shell echo $(SOURCES) | cat - pyproject.toml | 
 RUN := .venv/bin
 DEV := .venv-dev/bin
 
-.PHONY: compare test lint survey benchmarks clean
+.PHONY: compare test lint survey benchmarks gpu clean
 
 compare: .venv/$(STAMP)
 	$(RUN)/softfuzz compare
@@ -25,6 +25,10 @@ lint: .venv-dev/$(STAMP)
 
 survey: .venv-dev/$(STAMP)
 	$(DEV)/python benchmarks/survey.py docs/survey.md
+
+# It needs PyTorch's CUDA build, so leave TORCH_INDEX unset.
+gpu: .venv-dev/$(STAMP)
+	$(DEV)/python benchmarks/gpu.py
 
 benchmarks: .venv-dev/$(STAMP)
 	for name in detection speed commands; do $(DEV)/python benchmarks/$$name.py || exit; done

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 KERNELS = """
+import time
 import numpy as np
 
 def sound(x):
@@ -21,6 +22,26 @@ def sound(x):
 def faulty(x):
     e = np.exp(x)
     return e / e.sum(axis=-1, keepdims=True)
+
+def capped_loss(x, labels, softcap, label_smoothing):
+    z = softcap * np.tanh(x / softcap)
+    z = z - z.max(axis=-1, keepdims=True)
+    log_p = z - np.log(np.exp(z).sum(axis=-1, keepdims=True))
+    picked = log_p[np.arange(len(x)), labels]
+    return -(1 - label_smoothing) * picked - label_smoothing * log_p.mean(axis=-1)
+
+def attention(q, k, v):
+    return sound(q @ k.swapaxes(-1, -2) / 8) @ v
+
+def slow(x):
+    time.sleep(0.004 * len(x))
+    return sound(x)
+"""
+TORCH_KERNELS = """
+import torch.nn.functional as F
+
+def loss(x, labels):
+    return F.cross_entropy(x, labels, reduction="none")
 """
 MAKE_FILES = """
 import numpy as np
@@ -33,13 +54,18 @@ file[:] = block
 COMMANDS = {
     "--help": 5,
     **{
-        f"check k.py:sound --dtype {dtype}": 3
+        f"check k.py:sound --dtype {dtype}": 2
         for dtype in ("float32", "float64", "float16", "bfloat16")
     },
-    **{f"check k.py:faulty --dtype {dtype}": 3 for dtype in ("float32", "float64", "float16")},
-    **{f"check stable --dtype float64 --op {op}": 3 for op in ("softmax_vjp", "attention")},
-    "check jax --dtype float32": 3,
-    "compare": 2,
+    **{f"check k.py:faulty --dtype {dtype}": 2 for dtype in ("float32", "float64", "float16")},
+    "check k.py:capped_loss --dtype float32 --op cross_entropy --param softcap=30 "
+    "--param label_smoothing=0.1": 2,
+    "check k.py:attention --dtype float32 --op attention": 2,
+    "check torch --dtype float32 --op attention --grad": 1,
+    "check t.py:loss --dtype float32 --op cross_entropy --reference t.py:loss": 1,
+    "check k.py:slow --dtype float32 --quick": 1,
+    "check jax --dtype float32": 1,
+    "compare": 1,
     "check k.py:sound --dtype float32 --effort 10": 1,
     "check k.py:sound --dtype float32 --inputs 200MB.npy": 1,
     "check k.py:sound --dtype float32 --inputs 2GB.npy": 1,
@@ -62,6 +88,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         Path("k.py").write_text(KERNELS)
+        Path("t.py").write_text(TORCH_KERNELS)
         print("| `softfuzz ...` | Seconds | Peak MB |\n| --- | --- | --- |")
         for line, repeats in COMMANDS.items():
             if "--inputs" in line and not Path("2GB.npy").exists():

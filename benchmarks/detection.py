@@ -3,6 +3,7 @@
 python benchmarks/detection.py [SEED]
 """
 
+import functools
 import sys
 from pathlib import Path
 
@@ -16,6 +17,9 @@ from softfuzz.ops import OPS
 from softfuzz.ops.draw import Draw
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import attention_kernels
+import fused_kernels
+
 import kernels
 
 # Relative and absolute: the defaults of torch.testing.assert_close.
@@ -35,11 +39,12 @@ SOUND = [
 def agrees(kernel, case, x, reference):
     op, format = OPS[case.op], FORMATS[case.dtype]
     x = format.round(x)
-    plain = op.plain(format, x)
-    if "g" in op.signature.arguments:
-        g = Draw(np.random.default_rng(0), format, *x.shape).noise()
-        plain = plain.with_part(1, format.round(g))
-    arguments = op.arguments(*op.fit(format, plain).parts)
+    with np.errstate(all="ignore"):
+        plain = op.plain(format, x)
+        if "g" in op.roles:
+            g = Draw(np.random.default_rng(0), format, *x.shape).noise()
+            plain = plain.with_arrays(g=format.round(g))
+        arguments = op.fit(format, plain, None).arguments
     true, got = reference(case.op, *arguments), kernel(*(array.copy() for array in arguments))
     pairs = zip(got, true, strict=True) if isinstance(got, tuple) else [(got, true)]
     return all(
@@ -80,32 +85,36 @@ def plain_hypothesis(case, seed):
     return True
 
 
+def caught(entries, seed, **more):
+    return sum(
+        not softfuzz.check(each.kernel(), seed=seed, **each.options, **more) for each in entries
+    )
+
+
 def main(seed="0"):
-    results = {
-        case: softfuzz.check(case.kernel(), op=case.op, dtype=case.dtype, seed=seed)
-        for case in (*kernels.MUTANTS, *SOUND)
-    }
+    def passes(case, seed, **more):
+        return softfuzz.check(case.kernel(), op=case.op, dtype=case.dtype, seed=seed, **more).passed
+
     methods = {
         "`allclose` on random inputs": allclose_on_random_inputs,
         "a plain Hypothesis script": plain_hypothesis,
-        "softfuzz": lambda case, seed: results[case].passed,
+        "softfuzz `--quick`": functools.partial(passes, quick=True),
+        "softfuzz": passes,
     }
     print(f"| Method | Caught, of {len(kernels.MUTANTS)} | False alarms, of {len(SOUND)} |")
     print("| --- | --- | --- |")
-    for name, passes in methods.items():
+    for name, method in methods.items():
         with np.errstate(all="ignore"):
             counts = [
-                sum(not passes(case, int(seed)) for case in cases)
+                sum(not method(case, int(seed)) for case in cases)
                 for cases in (kernels.MUTANTS, SOUND)
             ]
         print(f"| {name} | {counts[0]} | {counts[1]} |", flush=True)
-    right = 0
-    for case in kernels.MUTANTS:
-        causes = [finding.cause for finding in results[case].findings]
-        right += causes == [case.cause]
-        if causes != [case.cause]:
-            print(f"{case}: {causes}, not {case.cause}")
-    print(f"One finding, with the labelled cause: {right} of {len(kernels.MUTANTS)}")
+    entries = [*fused_kernels.MUTANTS, *attention_kernels.MUTANTS]
+    counts = (caught(entries, seed, quick=quick) for quick in (False, True))
+    print(
+        "Of {} with parameters or gradients: {}, and {} under --quick".format(len(entries), *counts)
+    )
 
 
 if __name__ == "__main__":

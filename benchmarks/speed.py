@@ -16,7 +16,7 @@ import numpy as np
 
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
-from softfuzz.implementations.builtin import stable
+from softfuzz.implementations.builtin import function_of, stable
 from softfuzz.ops import OPS
 from softfuzz.ops.draw import Draw
 
@@ -63,17 +63,22 @@ def arguments_for(op, format, n):
     if not op.signature.by_rows:
         rows = min(rows, 64)
     x = format.round(4 * rng.standard_normal((rows, n)))
-    if "g" in op.signature.arguments:
-        return x.size, (x, format.round(rng.standard_normal(x.shape)))
     if op.name == "linear_classifier":
         X = format.round(rng.standard_normal((max(1, ELEMENTS // 64 // n), min(rows, 4))))
         return len(X) * n, (X, x[:4], rng.integers(n, size=len(X)))
-    return x.size, op.arguments(*op.fit(format, op.drawn(Draw(rng, format, rows, n), x)).parts)
+    with np.errstate(all="ignore"):
+        case = op.drawn(Draw(rng, format, rows, n), x)
+        dense = (name for name in ("g", "y", "a") if name in op.roles)
+        case = case.with_arrays(
+            **{name: format.round(rng.standard_normal(x.shape)) for name in dense}
+        )
+        return x.size, op.fit(format, case, None).arguments
 
 
 def judge_rate(op, format, n):
     logits, arguments = arguments_for(op, format, n)
-    got = getattr(stable, op.name)(*arguments)
+    with np.errstate(all="ignore"):
+        got = function_of("stable", op.name)(*arguments)
     return logits / best_seconds(lambda: softfuzz.judge(op.name, got, *arguments))
 
 
@@ -96,7 +101,7 @@ def main(names):
     row("mpmath loop, elements a second", "", (f"{base[n]:,.0f}" for n in LENGTHS))
     for name, label in (("flint", "python-flint loop"), ("numpy", "NumPy's softmax, the limit")):
         row(label, "float64", (f"{rates[n][name] / base[n]:.0f}×" for n in LENGTHS))
-    for op in (OPS[name] for name in names or OPS):
+    for op in (OPS[name] for name in names or OPS if not name.endswith("_attention")):
         for dtype in FORMATS if op.name == "softmax" else ("float64", "float32"):
             format = FORMATS[dtype]
             figures = [f"{judge_rate(op, format, n) / base[n]:.0f}×" for n in LENGTHS]

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
-from softfuzz.core.signatures import SIGNATURES
 from softfuzz.implementations.adapters.libraries import LIBRARIES
+from softfuzz.ops import OPS
 
 HEAD = """# Library survey
 
@@ -24,6 +24,20 @@ wrong value comes out again. Causes are softfuzz's own diagnosis.
 
 A dash is an op or dtype that the library lacks. Gradients go through autograd.
 """
+ATTENTION = {"op": "attention", "max_n": 257}
+VARIANTS = {
+    "": {"op": [name for name in OPS if "attention" not in name]},
+    " (axis 0)": {"op": "softmax", "axis": 0},
+    " (label_smoothing=0.1)": {"op": "cross_entropy", "params": {"label_smoothing": 0.1}},
+    " (ignore_index=-100)": {"op": "mean_cross_entropy", "params": {"ignore_index": -100}},
+    " ": {"op": "attention", "grad": True},
+    " (to 257 keys)": ATTENTION | {"op": "masked_attention,biased_attention"},
+    " (causal, to 257 keys)": ATTENTION | {"causal": True},
+    " (bottom-right, to 257 keys)": ATTENTION
+    | {"causal": True, "params": {"align": "bottom-right"}},
+    " (window=20, to 257 keys)": ATTENTION | {"causal": True, "params": {"window": 20}},
+    " (group=4, head_size=80, to 257 keys)": ATTENTION | {"params": {"group": 4, "head_size": 80}},
+}
 
 
 def confirm(finding):
@@ -42,9 +56,14 @@ def section(library, rows):
     tested = {label: cells for label, cells in rows.items() if any(cell.groups for cell in cells)}
     lines += [f"| {label} | {' | '.join(map(verdict, cells))} |" for label, cells in tested.items()]
     lines.append("")
+    shown = set()
     for label, cells in tested.items():
         for finding in (finding for cell in cells for finding in cell.findings):
             confirm(finding)
+            # One reproducer will do for a fault that several dtypes or variants share.
+            if (fault := (finding.op, finding.cause or finding.kind)) in shown:
+                continue
+            shown.add(fault)
             title = f"{label}, {finding.dtype}: {finding.got:.9g} for {finding.expected:.9g}"
             lines += [f"<details><summary>{title}</summary>", ""]
             lines += ["```python", finding.snippet + "```", "", "</details>"]
@@ -52,16 +71,11 @@ def section(library, rows):
 
 
 def main(page):
-    variants = {
-        "": {"op": list(SIGNATURES)},
-        " (axis 0)": {"op": "softmax", "axis": 0},
-        " (causal)": {"op": "attention", "causal": True},
-    }
     rows = {library: {} for library in LIBRARIES}
-    for suffix, options in variants.items():
+    for suffix, options in VARIANTS.items():
         run = softfuzz.compare(LIBRARIES, jobs=2, **options).run
         for cell in run.cells:
-            rows[cell.implementation].setdefault(cell.op + suffix, []).append(cell)
+            rows[cell.implementation].setdefault((cell.op + suffix).strip(), []).append(cell)
     versions = ", ".join(f"{name} {run.versions[name]}" for name in (*LIBRARIES, "numpy"))
     sections = [section(library, rows[library]) for library in LIBRARIES]
     head = HEAD.format(versions=versions, hardware=run.hardware)
