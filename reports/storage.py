@@ -109,6 +109,8 @@ def _check_entry(entry: Known) -> None:
     choose("dtype", entry.dtype, FORMATS)
     for reproducer in entry.reproducers:
         _check_fault(reproducer)
+    if not re.fullmatch(r"[0-9a-f]{0,1024}", entry.rows):
+        raise ValueError(f"{entry.rows[:60]!r} stands where a hexadecimal number should")
     for region in entry.regions:
         choose("kind", region.kind, (VALUES, *KINDS))
     for regimes in entry.swept.values():

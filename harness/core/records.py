@@ -188,6 +188,7 @@ class Known:
     inputs: str = ""
     answered: int = 0
     swept: Swept = field(default_factory=dict)
+    rows: str = ""  # its first rows, in hexadecimal: a bit is set for each that got a wrong value
     inside: str | None = None  # float32, if a half-precision kernel's steps were
 
     @property

@@ -64,12 +64,14 @@ def _with_a_positive_total(format: Format, case: Case) -> Case:
 )
 def weighted_logsumexp(x: Bounded, b: Bounded) -> Bounded:
     x = f.where(b.value.nonzero, x, -np.inf)
-    total = f.sum(b * f.softmax(x))
+    p = f.softmax(x)
+    total = f.sum(b * p)
 
     def in_the_gradient(g: Bounded) -> Bounded:
-        """A kernel may form b·exp(x) before it divides, and that may underflow."""
-        lost = g.size * x.precision.floor / total.size
-        return x.arithmetic.exact(np.zeros(x.shape)).allowing(lost[:, None])
+        """Of g, b·exp(x − max) and their unnormalised total, a kernel may join any two first."""
+        weights = p.size / p.size.max(axis=-1, keepdims=True)
+        underflows = (g.size / total.size)[:, None] + b.size * weights
+        return x.arithmetic.exact(np.zeros(x.shape)).allowing(x.precision.floor * underflows)
 
     return (f.logsumexp(x) + f.log(total)).allowing(np.zeros(()), (x, in_the_gradient))
 

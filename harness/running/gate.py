@@ -38,7 +38,7 @@ class Gate:
         self.entries = [self.own] if self.own else list(entries)
         self.regions = [region for entry in self.entries for region in entry.regions]
         self.legacy = [Legacy(entry, space) for entry in self.entries if entry.limits is None]
-        self.sketch = Sketch()
+        self.sketch = Sketch(space.op.pooled)
         self.sweeping = bool(entries) or updating  # with no baseline, there is nothing to keep
         self.in_first_sweep = True
         self.answered = 0  # rows of the first sweep
@@ -128,4 +128,5 @@ class Gate:
             inputs=self.sketch.inputs,
             answered=self.answered,
             swept=swept,
+            rows=self.sketch.rows,
         )

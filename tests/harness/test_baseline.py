@@ -261,3 +261,9 @@ def test_a_gate_goes_red_green_red_and_reports_the_fix(cli, write, monkeypatch):
     fixed = cli("check")
     assert fixed.returncode == 0
     assert "FIXED" in fixed.stdout
+
+
+def test_a_row_that_passed_may_not_fail_even_among_known_failures():
+    check(kernels.UnshiftedLogSum, update_baseline=True)
+    (new,) = news(check(kernels.ClampedGap, kernels.UnshiftedLogSum))
+    assert new.change == "this row passed"
