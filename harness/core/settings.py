@@ -180,7 +180,7 @@ class Settings:
         return self.flags(name for name, option in OPTIONS.items() if option.topic == LIMITS)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class CompareOptions(Settings):
     """With those that belong to a whole run, and not to a cell."""
 
@@ -188,7 +188,7 @@ class CompareOptions(Settings):
     out: Declared[File | None, File] = _option(None, FILES, PATH, "DIR", "The report's folder.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class CheckOptions(CompareOptions):
     name: Declared[str | None, str] = _option(
         None, FILES, TEXT, "NAME", "The kernel's label in reports and in the baseline."

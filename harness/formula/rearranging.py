@@ -166,6 +166,8 @@ def indexed(x: Traced, index: Any) -> Traced:
         return x
     for axis in picked:
         _check_range(items[axis], x.shape[axis])
+    if x.ndim == len(picked) == 2 and _one_from_each_row(items[0], items[1], len(x)):
+        return gathered(x, 1, items[1][:, None]).reshape(len(x))  # which goes in pieces of rows
     # The picked axes become one: where they stood if they are neighbours, and otherwise first.
     others = [axis for axis in range(x.ndim) if axis not in picked]
     at = picked[0] if picked[-1] - picked[0] < len(picked) else 0
@@ -174,6 +176,10 @@ def indexed(x: Traced, index: Any) -> Traced:
     flat = np.asarray(_flat([items[axis].astype(int) % x.shape[axis] for axis in picked], sizes))
     x = permuted(x, [*others[:at], *picked, *others[at:]]).reshape(*head, math.prod(sizes), *tail)
     return selected(x, at, flat.ravel()).reshape(*head, *flat.shape, *tail)
+
+
+def _one_from_each_row(rows: Array, columns: Array, count: int) -> bool:
+    return rows.shape == columns.shape and np.array_equal(rows, np.arange(count))
 
 
 def _one_for_each_axis(index: tuple[Any, ...], shape: Shape) -> list[Any]:

@@ -1,8 +1,10 @@
 """`softfuzz.assert_close`: one result against its reference, on a test's own inputs."""
 
+import contextlib
+import itertools
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,9 +17,8 @@ from ..core.naming import dtype_name
 from ..core.settings import parse_settings
 from ..formula import Bounded, Traced
 from ..formula.bounded import Arithmetic
-from ..formula.evaluation import Evaluation, piece_size
 from ..formula.precision import Precision
-from ..formula.traced import Region, shape_of, slices, stored, whole
+from ..formula.traced import Region, shape_of, slices
 from ..implementations.kernel import Target
 from ..implementations.outputs import as_array
 from ..judging.expectation import Expectation, SpecialRows, fast_tier
@@ -25,8 +26,8 @@ from .loading import load_reference
 from .reference import Reference, holds_floats
 
 # The reference's own float64 run cannot go in pieces, so larger arguments are cut down for it.
-LARGEST_VERIFIED = 2**18
-CUT_LENGTH = 64
+LARGEST_VERIFIED = 2**21
+CUT_LENGTH, CUT_HEIGHTS = 64, (2, 8, 32)
 
 
 def assert_close(
@@ -54,7 +55,9 @@ def assert_close(
     if not any(map(holds_floats, arguments)):
         raise UsageError("Pass the reference's arguments after it; at least one must hold floats.")
     trace = loaded.traced(arguments)
-    _verify(loaded, arguments)
+    corner = _small_corner(loaded, arguments) if loaded.in_pytorch else None
+    if corner:
+        loaded.verify(corner)
     results = _results(got, trace.outputs)
 
     floats = [FORMATS[dtype_name(each)] for each in (*arguments, *results) if holds_floats(each)]
@@ -66,31 +69,18 @@ def assert_close(
         held = replace(precision, output=precision.steps) if wider else precision
         tally = _Tally(f"got[{at}]" if results[1:] else "got", math.prod(output.shape), format)
         with np.errstate(all="ignore"):
-            for region, piece in _pieces(output, arguments, held, piece_size(trace.tasks)):
-                tally.add(region, piece, _part(result, region))
+            arithmetic = Arithmetic(fast_tier(format), held, ieee=True)
+            for region, piece in trace.pieces(at, arithmetic, arguments):
+                tally.add(region, piece, as_array(result[slices(region)]))
         tallies.append(tally)
     if problems := _problems(tallies):
+        # A trace that the kernel agrees with needs no other witness, which would not fit in pieces.
+        if loaded.in_pytorch and not corner:
+            loaded.verify(arguments)
         raise AssertionError("\n".join(problems))
     for tally in tallies:
         if tally.untested:
             warnings.warn(tally.left_untested(), stacklevel=2)
-
-
-def _part(array: Any, region: Region) -> Any:
-    """Only this much leaves its device."""
-    return as_array(array[slices(region)])
-
-
-def _pieces(
-    output: Traced, arguments: Sequence[Any], precision: Precision, limit: int
-) -> Iterator[tuple[Region, Bounded]]:
-    arithmetic = Arithmetic(fast_tier(precision.inputs), precision, ieee=True)
-
-    def read(position: int, region: Region) -> Bounded:
-        return stored(arithmetic, _part(arguments[position], region))
-
-    if math.prod(output.shape):
-        yield from Evaluation(arithmetic, read, limit).pieces(output, whole(output.shape))
 
 
 def _results(got: Any, outputs: Sequence[Traced]) -> list[Any]:
@@ -111,35 +101,30 @@ def _results(got: Any, outputs: Sequence[Traced]) -> list[Any]:
     return results
 
 
-def _verify(reference: Reference, arguments: Sequence[Any]) -> None:
-    """On the smallest corner of the arguments that the reference will take."""
+def _small_corner(reference: Reference, arguments: Sequence[Any]) -> Sequence[Any] | None:
+    """The arguments, cut down for a float64 run. None if the reference takes no smaller ones."""
     shapes = [tuple(each.shape) for each in arguments if dtype_name(each)]
-    if not reference.in_pytorch:
-        return
-    if max(map(math.prod, shapes)) > LARGEST_VERIFIED:
-        lengths = {length for shape in shapes for length in shape}
-        leading = {shape[0] for shape in shapes if shape}
-        inner = {length for shape in shapes for length in shape[:-1]}
-        for cut, to in ((lengths, CUT_LENGTH), (inner, 2), (leading, 2), (shapes[0][:1], 2)):
-            corner = [
-                _corner(each, {length: min(length, to) for length in cut}) for each in arguments
-            ]
-            try:
-                reference.traced(corner)
-            except UsageError:
-                continue
-            arguments = corner
-            break
-    reference.verify(arguments)
+    every = {length for shape in shapes for length in shape}
+    leading = {length for shape in shapes for length in shape[:-1]}
+    cuts = [((), 0), (every, CUT_LENGTH)]
+    cuts += itertools.product((leading, shapes[0][:1]), CUT_HEIGHTS)
+    for cut, most in cuts:
+        lengths = {length: min(length, most) for length in cut}
+        corner = [_corner(each, lengths, most == CUT_LENGTH) for each in arguments]
+        with contextlib.suppress(UsageError):
+            if math.prod(reference.traced(corner).widest) <= LARGEST_VERIFIED:
+                return corner
+    return None
 
 
-def _corner(argument: Any, lengths: Mapping[int, int]) -> Any:
+def _corner(argument: Any, lengths: Mapping[int, int], rows_are_cut: bool) -> Any:
     if not dtype_name(argument):
         return argument
-    corner = _part(argument, whole(tuple(lengths.get(n, n) for n in argument.shape)))
-    if corner.dtype.kind in "iu" and max(lengths.values()) == CUT_LENGTH:  # labels must still fit
-        return np.where(corner > 0, corner % CUT_LENGTH, corner)
-    return corner
+    corner = argument[tuple(slice(lengths.get(length)) for length in argument.shape)]
+    if rows_are_cut and "int" in dtype_name(argument):  # labels must still fit
+        labels = as_array(corner)
+        return np.where(labels > 0, labels % CUT_LENGTH, labels)
+    return corner if argument.shape else argument
 
 
 class _NoSpecialRows(SpecialRows):

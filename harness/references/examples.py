@@ -14,7 +14,6 @@ from ..core.dtypes import FORMATS, Array, Format, is_float, wide
 from ..core.errors import UsageError
 from ..core.naming import Outline, dtype_name, literal
 from ..core.signatures import Signature
-from ..formula.evaluation import size
 from ..implementations.outputs import as_array
 from ..ops.case import Case
 from ..ops.draw import Draw
@@ -162,9 +161,8 @@ def example_op(
     arrays = {at: array_of(each) for at, each in enumerate(examples) if dtype_name(each)}
     constants = {at: each for at, each in enumerate(examples) if at not in arrays}
     trace = reference.traced([arrays.get(at, each) for at, each in enumerate(examples)])
-    widest = max(trace.tasks, key=lambda task: size(task.region))
-    if size(widest.region) > LARGEST_STEP:
-        raise _too_large(widest.array.shape)
+    if math.prod(trace.widest) > LARGEST_STEP:
+        raise _too_large(trace.widest)
     if not all(map(math.prod, trace.shapes)):
         raise UsageError("For these examples, the reference returns an empty array.")
 

@@ -1,8 +1,10 @@
 """A user's reference, as a formula for whatever arguments it is given."""
 
+import hashlib
 import importlib.util
+import math
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,14 +17,15 @@ from ..core.naming import dtype_name
 from ..core.signatures import Shape
 from ..formula import Bounded, Traced
 from ..formula.bounded import Arithmetic
-from ..formula.evaluation import Evaluation, Task, plan, size
+from ..formula.evaluation import Evaluation, Task, piece_size, plan, size
 from ..formula.precision import Precision
 from ..formula.reverse import gradient
-from ..formula.traced import Argument, OtherLibraryError, Region, slices, whole
+from ..formula.traced import Argument, OtherLibraryError, Region, slices, stored, whole
 from ..implementations.outputs import as_array
 from ..oracle.plain import Plain
 
 TRACES_KEPT = 32
+WRITTEN_IN = "A reference is written in PyTorch, or with softfuzz.formula."
 # A float64 run must be within the budget of this format: far tighter than float32's, and far
 # looser than what float64 does to an unstable formula.
 AGREEMENT = Format("float64", 40, 127)
@@ -54,6 +57,24 @@ class Trace:
         return sum(
             size(task.region) for task in self.tasks if task.array.kind not in ("leaf", "move")
         )
+
+    @property
+    def widest(self) -> Shape:
+        """The shape of its largest array."""
+        return max((task.array.shape for task in self.tasks), key=math.prod)
+
+    def pieces(
+        self, at: int, arithmetic: Arithmetic, arguments: Sequence[Any]
+    ) -> Iterator[tuple[Region, Bounded]]:
+        """One output, with no more than a piece of any argument off its device at a time."""
+
+        def read(position: int, region: Region) -> Bounded:
+            return stored(arithmetic, as_array(arguments[position][slices(region)]))
+
+        output = self.outputs[at]
+        if math.prod(output.shape):
+            evaluation = Evaluation(arithmetic, read, piece_size(self.tasks))
+            yield from evaluation.pieces(output, whole(output.shape))
 
     def evaluate(self, arithmetic: Arithmetic, floats: Mapping[int, Bounded]) -> list[Bounded]:
         """The floating-point arguments go by their positions."""
@@ -121,11 +142,13 @@ class Reference:
                 self.in_pytorch = in_pytorch
                 return outputs
         errors.sort(key=lambda error: (isinstance(error, OtherLibraryError), bool(error.__cause__)))
+        if errors[1:] and errors[0].__cause__:
+            raise UsageError(f"{errors[0]} {WRITTEN_IN}") from errors[0].__cause__
         raise errors[0]
 
     def _run(self, arguments: Sequence[Any], in_pytorch: bool) -> Sequence[Traced]:
         given = [
-            Argument(position, tuple(each.shape)) if holds_floats(each) else _copy(each)
+            Argument(position, tuple(each.shape)) if holds_floats(each) else each
             for position, each in enumerate(arguments)
         ]
         try:
@@ -134,7 +157,7 @@ class Reference:
 
                 outputs = pytorch.trace(self.call, given, list(map(dtype_name, arguments)))
             else:
-                outputs = _formula_outputs(self.call(*given))
+                outputs = _formula_outputs(self.call(*map(_copy, given)))
         except UsageError:
             raise
         except Exception as error:
@@ -169,33 +192,37 @@ class Reference:
                 f"trace of it. Its arguments: {_described(arrays)}."
             ) from error
         arithmetic = Arithmetic(Plain, Precision.of(AGREEMENT), backward=bool(by), ieee=True)
-        floats = {at: arithmetic.exact(x) for at, x in enumerate(arrays) if holds_floats(x)}
         with np.errstate(all="ignore"):
             if by:
+                floats = {at: arithmetic.exact(x) for at, x in enumerate(arrays) if holds_floats(x)}
                 weights = list(map(arithmetic.exact, cotangents))
                 derived = trace.gradients(arithmetic, floats, by, weights)
-            else:
-                derived = trace.evaluate(arithmetic, floats)
-            _compare("gradient" if by else "result", own, derived)
+                for got, bounded in zip(own, derived, strict=True):
+                    _compare("gradient", got, bounded)
+                return
+            if (shapes := [each.shape for each in own]) != trace.shapes:
+                raise _differing(f"result has shapes {shapes} where its trace has {trace.shapes}")
+            for at, got in enumerate(own):
+                for region, piece in trace.pieces(at, arithmetic, arrays):
+                    _compare("result", np.asarray(got[slices(region)]), piece)
 
 
-def _compare(what: str, own: Sequence[Array], derived: Sequence[Bounded]) -> None:
-    problem = ""
-    if [each.shape for each in own] != [each.shape for each in derived]:
-        problem = "has another shape than its trace"
-    for got, bounded in () if problem else zip(own, derived, strict=True):
-        true = bounded.value.rough
-        allowed = bounded.slack + AGREEMENT.unit * bounded.size + AGREEMENT.tiny
-        # A NaN of its own is the reference's instability, which the search is there to find.
-        differs = (np.abs(got - true) > allowed) & np.isfinite(got)
-        if differs.any():
-            problem = f"is {got[differs][0]:.15g} where its trace gives {true[differs][0]:.15g}"
-    if problem:
-        raise UsageError(
-            f"The reference's own float64 {what} {problem}, so no budget can be derived from it. "
-            "It may be random, keep state between calls, or have a backward pass of its own. If "
-            "not, this is a fault in softfuzz: please report it."
-        )
+def _compare(what: str, own: Array, derived: Bounded) -> None:
+    true = derived.value.rough
+    allowed = derived.slack + AGREEMENT.unit * derived.size + AGREEMENT.tiny
+    # A NaN of its own is the reference's instability, which the search is there to find.
+    differs = (np.abs(own - true) > allowed) & np.isfinite(own)
+    if differs.any():
+        got, expected = own[differs][0], true[differs][0]
+        raise _differing(f"{what} is {got:.15g} where its trace gives {expected:.15g}")
+
+
+def _differing(problem: str) -> UsageError:
+    return UsageError(
+        f"The reference's own float64 {problem}, so no budget can be derived from it. It may be "
+        "random, keep state between calls, or have a backward pass of its own. If not, this is a "
+        "fault in softfuzz: please report it."
+    )
 
 
 def _formula_outputs(result: Any) -> list[Traced]:
@@ -213,7 +240,9 @@ def _copy(argument: Any) -> Any:
 def _identity(argument: Any) -> Hashable:
     if not dtype_name(argument):
         return id(argument)
-    values = None if holds_floats(argument) else argument.tobytes()
+    values = (
+        None if holds_floats(argument) else hashlib.sha256(np.ascontiguousarray(argument).data).digest()
+    )
     return dtype_name(argument), tuple(argument.shape), values
 
 

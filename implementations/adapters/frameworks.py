@@ -165,10 +165,16 @@ def _outputs(signature: Signature, ones: str, like: str) -> tuple[list[str], lis
 
 def _torch_gradient(signature: Signature, forward: str) -> list[str]:
     outputs, cotangents = _outputs(signature, "torch.ones_like({y})", "{g}.to({y}).reshape_as({y})")
-    lists = (f"[{_listed(names)}]" for names in (outputs, signature.by, cotangents))
+    lists = [f"[{_listed(names)}]" for names in (outputs, signature.by, cotangents)]
+    constant = []
+    if outputs[1:]:  # one may be detached, as a statistic is
+        constant = [f"{name} = {name}.clone().requires_grad_()" for name in outputs]
+    if signature.by[1:]:  # and so may an argument, as a teacher's logits are
+        lists.append("materialize_grads=True")
     return [
         *(f"{name}.requires_grad_()" for name in signature.by),
         f"{_listed(outputs)} = {forward}",
+        *constant,
         f"return torch.autograd.grad({_listed(lists)})" + ("" if signature.by[1:] else "[0]"),
     ]
 
