@@ -82,10 +82,10 @@ def literal(value: Any) -> str:
     value = value.item() if type(value).__module__ == "numpy" else value
     text = repr(value)
     if type(value).__name__ != "dtype" or not text.startswith("torch."):
-        text = text if isinstance(value, str) else text.replace("inf", "1e999")
+        text = text.replace("inf", "1e999") if isinstance(value, float) else text
         try:
             ast.literal_eval(text)
-        except SyntaxError:
+        except (SyntaxError, ValueError):
             raise ValueError(text) from None
     return text
 

@@ -59,6 +59,8 @@ def _sorted(x: Traced, dim: int = -1, descending: bool = False) -> tuple[Traced,
 
 
 def _top(x: Traced, k: int, dim: int = -1, largest: bool = True, ordered: bool = True) -> Any:
+    if k > x.shape[dim]:
+        raise IndexError(f"topk({k}) of {x.shape[dim]} values")
     if not ordered:
         raise UsageError("The reference calls topk with sorted=False, whose order is undefined.")
     return [each[(*[slice(None)] * (dim % x.ndim), slice(k))] for each in _sorted(x, dim, largest)]

@@ -123,23 +123,19 @@ def tested_dtype(examples: Sequence[Any]) -> str:
 
 def array_of(example: Any) -> Array:
     name = dtype_name(example)
-    if name not in FORMATS and not name.startswith(("int", "uint", "bool")):
-        raise UsageError(
-            f"An example holds {name}; softfuzz takes {', '.join(FORMATS)} and integers."
-        )
-    if not 0 < math.prod(example.shape) <= LARGEST_STEP:
-        raise _too_large(tuple(example.shape))
+    check_size(tuple(example.shape))
     if isinstance(example, Outline):
         return np.zeros(example.shape, FORMATS[name].dtype if name in FORMATS else name)
     array = np.array(as_array(example), order="C")
     return np.where(np.isnan(array), 0, array).astype(array.dtype) if is_float(array) else array
 
 
-def _too_large(shape: tuple[int, ...]) -> UsageError:
-    return UsageError(
-        f"With these examples, the reference has an array of {shape}. The search takes 1 to "
-        f"{LARGEST_STEP} values in each, so use smaller ones; assert_close takes any size."
-    )
+def check_size(shape: tuple[int, ...]) -> None:
+    if not 0 < math.prod(shape) <= LARGEST_STEP:
+        raise UsageError(
+            f"These examples lead to an array of {shape}. The search takes 1 to {LARGEST_STEP} "
+            "values in each, so use smaller ones; assert_close takes any size."
+        )
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:
@@ -161,10 +157,8 @@ def example_op(
     arrays = {at: array_of(each) for at, each in enumerate(examples) if dtype_name(each)}
     constants = {at: each for at, each in enumerate(examples) if at not in arrays}
     trace = reference.traced([arrays.get(at, each) for at, each in enumerate(examples)])
-    if math.prod(trace.widest) > LARGEST_STEP:
-        raise _too_large(trace.widest)
-    if not all(map(math.prod, trace.shapes)):
-        raise UsageError("For these examples, the reference returns an empty array.")
+    for shape in (trace.widest, *trace.shapes):
+        check_size(shape)
 
     lengths: dict[str, int] = {}
 

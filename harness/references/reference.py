@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import math
+import re
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,7 +33,11 @@ AGREEMENT = Format("float64", 40, 127)
 
 
 def holds_floats(argument: Any) -> bool:
-    return dtype_name(argument) in FORMATS
+    """Raises UsageError for an array of any other kind than floats, integers or booleans."""
+    name = dtype_name(argument)
+    if name not in FORMATS and not re.fullmatch(r"|bool|u?int(8|16|32|64)", name):
+        raise UsageError(f"An array holds {name}; softfuzz takes {', '.join(FORMATS)} and integers.")
+    return name in FORMATS
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,6 +26,7 @@ from .standing_in import Referenced, sample, standing_in
 
 RESOLVED_KEPT = 16
 AXIS_KEYWORDS = ("dim", "axis")
+COMPILED_ON_ROWS = ("softmax", "log_softmax", "logsumexp", "logcumsumexp")
 
 
 def settled(settings: Settings) -> Settings:
@@ -122,8 +123,8 @@ def _needs_axis(function: Any, count: int) -> bool:
     """Whether it has no axis of its own to fall back on."""
     try:
         declared = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        return count == 1  # such as torch.softmax
+    except (TypeError, ValueError):  # PyTorch's compiled functions have no signature
+        return count == 1 and getattr(function, "__name__", "") in COMPILED_ON_ROWS
     later = declared if inspect.isclass(function) else declared[count:]
     return any(each.name in AXIS_KEYWORDS and each.default in (None, each.empty) for each in later)
 

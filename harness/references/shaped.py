@@ -13,7 +13,7 @@ from ..core.signatures import TABLE, Shape, Signature
 from ..formula import Bounded, Traced, rearranging
 from ..formula.traced import Part, Region, slices, whole
 from ..ops.op import Op
-from .examples import example_op, tested_dtype
+from .examples import check_size, example_op, tested_dtype
 from .reference import Reference, holds_floats
 
 
@@ -44,6 +44,7 @@ def shaped(op: Op, examples: Sequence[Any], axis: int) -> Op:
                 f"{dtype_name(example)}."
             )
     if _folds(op, examples, axis):
+        check_size(tuple(examples[0].shape))
         own = {each.name: getattr(op, each.name) for each in fields(op)}
         return Folded(**own, shape=tuple(examples[0].shape))
     # Such as attention, a mask that broadcasts, or labels of 32 bits.

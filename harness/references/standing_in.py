@@ -63,7 +63,15 @@ class Referenced(Op):
         for name, at in self.places.items():
             if (dtype := self.roles[name].dtype or format.name) in FORMATS:
                 arguments[at] = Outline(dtype, arguments[at].shape)
-        return self.reference.traced(arguments)
+        try:
+            return self.reference.traced(arguments)
+        except UsageError as error:
+            if not error.__cause__:  # the reference itself did not raise
+                raise
+            raise UsageError(
+                f"{error}\nThey come from --op {(self.forward or self).name}. Choose another op, "
+                "declare the row lengths that it takes with --n, or give examples with --like."
+            ) from error.__cause__
 
     def evaluate(self, arithmetic: Arithmetic, arrays: Mapping[str, Array]) -> Sequence[Bounded]:
         arithmetic = replace(arithmetic, backward=bool(self.forward), ieee=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...core.dtypes import Array
 from ...core.errors import UsageError, describe
+from ...core.naming import literal
 from ...core.settings import Settings
 from ...core.signatures import Signature
 from ..kernel import Binding, Kernel, LocalKernel, Spec
@@ -138,4 +139,4 @@ def taken_keywords(function: Callable[..., Any], offered: Mapping[str, Any]) -> 
 
 
 def _assignments(keywords: Mapping[str, Any]) -> list[str]:
-    return [f"{name}={value!r}" for name, value in keywords.items()]
+    return [f"{name}={literal(value)}" for name, value in keywords.items()]

@@ -4,6 +4,7 @@ import functools
 import math
 import random
 
+import mpmath
 import numpy as np
 import pytest
 import torch
@@ -182,3 +183,32 @@ def test_tracing_leaves_a_module_and_a_cached_mask_usable():
 def test_a_formula_indexes_as_numpy_does(index):
     x = np.arange(1.0, 25).reshape(2, 3, 4)
     softfuzz.assert_close(np.exp(x[index]), lambda x: f.exp(x[index]), x)
+
+
+@pytest.mark.parametrize(
+    ("step", "exact"),
+    [
+        (f.log1p, mpmath.log1p),
+        (f.expm1, mpmath.expm1),
+        (f.erf, mpmath.erf),
+        (f.cos, mpmath.cos),
+        (f.sqrt, mpmath.sqrt),
+        (lambda x: (-x) ** -3, lambda x: (-x) ** -3),
+        (lambda x: f.xlogy(x, x), lambda x: x * mpmath.log(x)),
+        (f.sigmoid, mpmath.sigmoid),
+        (lambda x: f.log_sigmoid(-x), lambda x: -mpmath.log1p(mpmath.exp(x))),
+    ],
+)
+def test_a_step_holds_float64_to_its_last_digits(step, exact):
+    x = np.array([1e-12, 0.3, 1.5, 20])
+    with mpmath.workprec(100):
+        true = np.array([float(exact(mpmath.mpf(each))) for each in x])
+    softfuzz.assert_close(true, step, x)
+    with pytest.raises(AssertionError):
+        softfuzz.assert_close(true * (1 + 1e-13), step, x)
+
+
+def test_log1p_is_not_log_of_one_more():
+    x = np.float32([1e-6, 0.5])
+    with pytest.raises(AssertionError, match=r"got\[0\]"):
+        softfuzz.assert_close(np.log(1 + x), f.log1p, x)
