@@ -22,21 +22,32 @@ from ..formula.evaluation import Evaluation, Task, piece_size, plan, size
 from ..formula.precision import Precision
 from ..formula.reverse import gradient
 from ..formula.traced import Argument, OtherLibraryError, Region, slices, stored, whole
+from ..implementations.adapters.inference import packages_used
 from ..implementations.outputs import as_array
 from ..oracle.plain import Plain
 
 TRACES_KEPT = 32
-WRITTEN_IN = "A reference is written in PyTorch, or with softfuzz.formula."
+UNTRACED = {"numpy", "scipy", "jax"}
 # A float64 run must be within the budget of this format: far tighter than float32's, and far
 # looser than what float64 does to an unstable formula.
 AGREEMENT = Format("float64", 40, 127)
+
+
+class RefusedError(UsageError):
+    """The reference itself raised an exception."""
+
+
+# Of the errors that each library's arrays met, the one that says most comes first.
+TELLING = {UsageError: 0, RefusedError: 1, OtherLibraryError: 2}
 
 
 def holds_floats(argument: Any) -> bool:
     """Raises UsageError for an array of any other kind than floats, integers or booleans."""
     name = dtype_name(argument)
     if name not in FORMATS and not re.fullmatch(r"|bool|u?int(8|16|32|64)", name):
-        raise UsageError(f"An array holds {name}; softfuzz takes {', '.join(FORMATS)} and integers.")
+        raise UsageError(
+            f"An array holds {name}; softfuzz takes {', '.join(FORMATS)} and integers."
+        )
     return name in FORMATS
 
 
@@ -146,10 +157,14 @@ class Reference:
             else:
                 self.in_pytorch = in_pytorch
                 return outputs
-        errors.sort(key=lambda error: (isinstance(error, OtherLibraryError), bool(error.__cause__)))
-        if errors[1:] and errors[0].__cause__:
-            raise UsageError(f"{errors[0]} {WRITTEN_IN}") from errors[0].__cause__
-        raise errors[0]
+        best = min(errors, key=lambda error: TELLING.get(type(error), 0))
+        used = packages_used(getattr(self.call, "func", self.call))
+        if type(best) is not UsageError and used & UNTRACED and not used & {"torch", "softfuzz"}:
+            raise UsageError(
+                f"The reference uses {min(used & UNTRACED)}, whose steps cannot be followed. Write "
+                f"it in PyTorch, or with softfuzz.formula. {errors[-1]}"
+            )
+        raise best
 
     def _run(self, arguments: Sequence[Any], in_pytorch: bool) -> Sequence[Traced]:
         given = [
@@ -166,7 +181,7 @@ class Reference:
         except UsageError:
             raise
         except Exception as error:
-            raise UsageError(
+            raise RefusedError(
                 f"The reference raised {describe(error)}\nIts arguments: {_described(arguments)}."
             ) from error
         if not any(each.varies for each in outputs):
@@ -246,7 +261,9 @@ def _identity(argument: Any) -> Hashable:
     if not dtype_name(argument):
         return id(argument)
     values = (
-        None if holds_floats(argument) else hashlib.sha256(np.ascontiguousarray(argument).data).digest()
+        None
+        if holds_floats(argument)
+        else hashlib.sha256(np.ascontiguousarray(argument).data).digest()
     )
     return dtype_name(argument), tuple(argument.shape), values
 

@@ -23,7 +23,7 @@ from ..ops.case import Case
 from ..ops.draw import Draw
 from ..ops.op import Op
 from ..oracle.plain import Plain
-from .reference import Reference, Trace
+from .reference import Reference, RefusedError, Trace
 
 # The first call's sizes differ, so that an output's shape shows which axes it has.
 SAMPLE_ROWS, SAMPLE_N, SAMPLE_BATCH, SAMPLE_HEADS = 11, 13, 3, 2
@@ -63,19 +63,22 @@ class Referenced(Op):
         for name, at in self.places.items():
             if (dtype := self.roles[name].dtype or format.name) in FORMATS:
                 arguments[at] = Outline(dtype, arguments[at].shape)
+        return self.reference.traced(arguments)
+
+    def defined(self, format: Format, case: Case) -> bool:
         try:
-            return self.reference.traced(arguments)
-        except UsageError as error:
-            if not error.__cause__:  # the reference itself did not raise
-                raise
-            raise UsageError(
-                f"{error}\nThey come from --op {(self.forward or self).name}. Choose another op, "
-                "declare the row lengths that it takes with --n, or give examples with --like."
-            ) from error.__cause__
+            self.trace(format, case.arrays)
+        except RefusedError:  # as topk(2) does on rows of one
+            return False
+        return True
 
     def evaluate(self, arithmetic: Arithmetic, arrays: Mapping[str, Array]) -> Sequence[Bounded]:
         arithmetic = replace(arithmetic, backward=bool(self.forward), ieee=True)
-        trace, given = self.trace(arithmetic.precision.inputs, arrays), self.called_with(arrays)
+        try:
+            trace, given = self.trace(arithmetic.precision.inputs, arrays), self.called_with(arrays)
+        except RefusedError:
+            shapes = self.signature.shapes([arrays[name].shape for name in self.roles])
+            return [arithmetic.exact(np.zeros(each)).allowing(np.array(np.inf)) for each in shapes]
         shapes = (self.forward or self).signature.shapes(
             [arrays[name].shape for name in self.places]
         )
@@ -122,7 +125,13 @@ def standing_in(op: Op, reference: Reference, case: Case, transposed: bool) -> R
         kind = type(type(op).__name__, (Referenced, type(op)), {})
     own = {each.name: getattr(op, each.name) for each in fields(op)}
     found = replace(kind(**own, reference=reference, transposed=transposed), accurate=False)
-    trace = found.trace(FORMATS["float64"], case.arrays)
+    try:
+        trace = found.trace(FORMATS["float64"], case.arrays)
+    except RefusedError as error:
+        raise UsageError(
+            f"{error}\nThey come from --op {op.name}. Choose another op, declare the row lengths "
+            "that it takes with --n, or give examples with --like."
+        ) from error.__cause__
     shapes = [shape[::-1] if transposed else shape for shape in trace.shapes]
     found = replace(
         found,
@@ -174,7 +183,7 @@ def _rows_are_independent(op: Referenced, case: Case, trace: Trace) -> bool:
         for rows in np.split(np.arange(case.rows), [1, 2]):
             try:
                 (alone,) = op.evaluate(arithmetic, case.take("rows", rows).arrays)
-            except UsageError:
+            except UsageError:  # its output changes shape
                 return False
             if not np.allclose(alone.value.rough, together.value.rough[rows], 1e-9, 0, True):
                 return False

@@ -32,12 +32,12 @@ def candidates(function: Function) -> list[str]:
     owners = {package_of(function), *map(package_of, type(function).__mro__)}
     if own := [name for name in loaded if name in owners]:
         return own[:1]
-    used = _packages_used(function) if loaded else set()
+    used = packages_used(function) if loaded else set()
     likely = [] if "numpy" in used else [name for name in loaded if name in used]
     return list(dict.fromkeys([*likely, "numpy", *loaded]))
 
 
-def _packages_used(function: Function) -> set[str]:
+def packages_used(function: Function) -> set[str]:
     try:
         names = inspect.getclosurevars(function)
     except (TypeError, ValueError):  # not a plain function

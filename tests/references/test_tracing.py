@@ -131,6 +131,7 @@ def test_each_kind_of_reference_is_traced_with_its_gradient(name):
         (lambda x: torch.ones(4), "does not depend"),
         (lambda x: x.view(5, -1), "raised ValueError"),
         (lambda x: x * random.random(), "own float64 result is"),
+        (lambda x: np.exp(x - x.max(-1, keepdims=True)), "uses numpy"),
         (lambda x: np.exp(f.softmax(x)), "calls np.exp"),
         (lambda x: x if f.amax(x, None) > 0 else -x, "branches on a tensor's values"),
     ],
