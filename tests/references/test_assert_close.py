@@ -1,6 +1,8 @@
+import runpy
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
@@ -89,6 +91,17 @@ def test_a_mean_over_many_logits_needs_less_memory_than_one_float64_copy():
     finally:
         tracemalloc.stop()
     assert peak < 8 * x.numel()
+
+
+def test_the_fused_loss_among_the_examples_is_told_from_its_mutant():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "fused_linear_loss.py"))
+    torch.manual_seed(0)
+    example["test_fused"]()
+    arguments = example["examples"]()
+    with pytest.raises(AssertionError, match="further from the reference"):
+        softfuzz.assert_close(
+            example["mean_of_means"](*arguments), example["reference"], *arguments
+        )
 
 
 def test_a_formula_needs_no_pytorch():

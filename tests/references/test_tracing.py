@@ -103,7 +103,7 @@ def test_a_trace_agrees_with_pytorch_whole_and_in_pieces(reference, monkeypatch)
     got = reference(X)
     softfuzz.assert_close(got, reference, X)
     monkeypatch.setattr(evaluation, "PIECE", 9)
-    monkeypatch.setattr(evaluation, "PRODUCT_PIECE", 9)
+    monkeypatch.setattr(evaluation, "PRODUCT_PIECE", 100)
     softfuzz.assert_close(got, reference, X)
     with pytest.raises(AssertionError, match="further from the reference"):
         softfuzz.assert_close(got * 1.002, reference, X)
