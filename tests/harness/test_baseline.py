@@ -264,6 +264,11 @@ def test_a_gate_goes_red_green_red_and_reports_the_fix(cli, write, monkeypatch):
 
 
 def test_a_row_that_passed_may_not_fail_even_among_known_failures():
-    check(kernels.UnshiftedLogSum, update_baseline=True)
-    (new,) = news(check(kernels.ClampedGap, kernels.UnshiftedLogSum))
-    assert new.change == "this row passed"
+    def kernel(x, lost=()):
+        # It is wrong on all large logits but the ladder's [110, 0], and later on that too.
+        spared = (x[:, :1] == 110) & (x[:, -1:] == 0) & (110 not in lost)
+        return np.where((x.max(axis=1, keepdims=True) > 50) & ~spared, 7, softmax(x))
+
+    gate(kernel, update_baseline=True, max_n=2)
+    assert gate(kernel, seed=1, max_n=2).passed
+    assert not gate(lambda x: kernel(x, lost=[110]), max_n=2).passed
