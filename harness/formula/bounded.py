@@ -128,13 +128,18 @@ class Bounded:
         return len(self.shape)
 
     @cached_property
+    def _absolute(self) -> tuple[Floats, float]:
+        sizes = np.asarray(np.abs(self.value.rough))
+        return sizes, float(sizes.max())
+
+    @property
     def finite(self) -> bool:
-        return bool(np.isfinite(self.value.rough).all())
+        return self._absolute[1] < math.inf
 
     @cached_property
     def size(self) -> Floats:
         """Absolute values. A true infinity, such as a mask, is carried exactly, and counts as 0."""
-        size: Floats = np.abs(self.value.rough)
+        size = self._absolute[0]
         return size if self.finite else np.where(np.isinf(size), 0.0, size)
 
     @cached_property
@@ -143,7 +148,7 @@ class Bounded:
         error, largest = self.error, self.precision.largest_step
         if error is EXACT and self.finite:
             return error
-        if self.size.max() + error.max() <= largest:
+        if (self._absolute[1] if self.finite else self.size.max()) + error.max() <= largest:
             return error
         inside = (self.size + error <= largest) | ((error == 0) & (self.size >= 0))
         return np.where(inside, error, np.inf)

@@ -45,9 +45,11 @@ def multiply(a: Bounded, b: Bounded) -> Bounded:
         if operand.size.min() < precision.sum_floor:  # a subnormal may be read as zero
             carried = carried + np.where(operand.size < precision.sum_floor, size, 0.0)
     size += carried
-    error: Floats = carried + 2 * precision.work_unit * size
-    error += np.where(size > 0, precision.floor, 0.0)
-    if not np.isfinite(error).all() or not (a.finite and b.finite):
+    error: Floats = 2 * precision.work_unit * size
+    error += carried
+    size *= 2
+    error += np.minimum(size, precision.floor)  # underflow loses no more than the whole product
+    if not error.max() < np.inf or not (a.finite and b.finite):
         error = _with_overflow(value, error, a, b)
         for weight, other in ((a, b), (b, a)):
             # A weight that may have underflowed, times an infinity, may be anything.
@@ -98,7 +100,7 @@ def _row_sum(x: Bounded) -> Bounded:
     whole = terms.sum(axis=-1, keepdims=True)
     error = precision.summing(terms, whole)
     error += np.broadcast_to(x.slack, x.shape).sum(axis=-1, keepdims=True)
-    error += np.minimum(terms, precision.sum_floor).sum(axis=-1, keepdims=True)
+    error += np.minimum(2 * whole, x.shape[-1] * precision.sum_floor)  # terms read as zero
     error += 2 * precision.work_unit * np.where(np.isinf(value.rough), 0, np.abs(value.rough))
     error += np.where(whole > 0, precision.floor, 0.0)
     error = np.where(whole <= precision.largest_sum, error, np.inf)
@@ -142,9 +144,11 @@ def _matrix_operand(x: Bounded) -> tuple[Number, Floats, Floats, Array]:
     if x.error is not bounded.EXACT:  # a matrix unit takes its operands in the inputs' dtype
         relative += 2 * precision.inputs.unit
         floor += underflow_allowance(precision.inputs)
-    slack = x.slack + relative * size
-    slack += np.where(slack > 0, floor, 0.0)
+    slack = relative * size
+    if x.slack is not bounded.EXACT:
+        slack += x.slack
+    np.add(slack, floor, out=slack, where=slack > 0)
+    if x.finite and slack.max() < np.inf:
+        return value, size, slack, np.zeros((1, 1), bool)
     bad = ~np.isfinite(slack) | np.isinf(value.rough)
-    if bad.any():
-        value, size, slack = value.where(bad, 0.0), np.where(bad, 0, size), np.where(bad, 0, slack)
-    return value, size, slack, bad
+    return value.where(bad, 0.0), np.where(bad, 0, size), np.where(bad, 0, slack), bad

@@ -8,7 +8,7 @@ from ..formula import Bounded
 from ..formula.family import surprisal
 from .case import Case
 from .op import op
-from .roles import Labels, Targets, winner
+from .roles import Labels, Targets, counted, winner
 from .rows import LOGITS
 
 # Targets that add up to within this of 1 are a distribution that was rounded to the dtype.
@@ -19,14 +19,14 @@ BY_ROW = {"reduction": "none"}
 def _losses(
     x: Bounded, labels: Array, label_smoothing: float, ignore_index: int | None, z_loss: float
 ) -> Bounded:
-    counted = labels != ignore_index
-    losses = surprisal(x, np.where(counted, labels, 0))
+    kept = counted(labels, ignore_index)
+    losses = surprisal(x, np.where(kept, labels, 0))
     if label_smoothing:
         losses = (1 - label_smoothing) * losses - label_smoothing * f.mean(f.log_softmax(x))
     if z_loss:
         normaliser = f.logsumexp(x)
         losses = losses + z_loss * (normaliser * normaliser)
-    return losses if counted.all() else f.where(counted, losses, 0.0)
+    return losses if kept.all() else f.where(kept, losses, 0.0)
 
 
 @op(
@@ -52,10 +52,10 @@ def cross_entropy(
 def _with_losses_in_range(format: Format, case: Case) -> Case:
     """Move the label of a row whose loss is too large, as it would also hide every other row."""
     x, labels = wide(case["x"]), case["labels"]
-    counted = (labels >= 0) & (labels < case.n)
-    picked = x[np.arange(case.rows), np.where(counted, labels, 0)]
+    valid = (labels >= 0) & (labels < case.n)
+    picked = x[np.arange(case.rows), np.where(valid, labels, 0)]
     bound = min(format.largest, format.accumulator.largest / 4 / case.rows) * 0.99
-    large = counted & (x.max(axis=1) - picked > bound)
+    large = valid & (x.max(axis=1) - picked > bound)
     if case.rows == 1:
         large &= picked > -np.inf
     return case.with_arrays(labels=np.where(large, winner(x), labels)) if large.any() else case
@@ -86,9 +86,9 @@ def mean_cross_entropy(
     z_loss: float = 0.0,
 ) -> Bounded:
     losses = _losses(x, labels, label_smoothing, ignore_index, z_loss)
-    counted = int(np.count_nonzero(labels != ignore_index))
+    count = int(counted(labels, ignore_index).sum())
     # With every row ignored, libraries give NaN or 0.
-    return f.sum(losses) / (counted or np.nan)
+    return f.sum(losses) / (count or np.nan)
 
 
 def _with_a_distribution(format: Format, case: Case) -> Case:

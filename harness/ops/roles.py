@@ -153,6 +153,11 @@ class Statistic(Role):
     limited = True
 
 
+def counted(labels: Array, ignore_index: int | None) -> Array:
+    """Which rows are not ignored."""
+    return np.ones(labels.shape, bool) if ignore_index is None else labels != ignore_index
+
+
 @dataclass(frozen=True)
 class Labels(Role):
     """Column numbers, which follow their columns when rows are cut."""
@@ -182,19 +187,19 @@ class Labels(Role):
             return super().cut(array, axis, kept)
         order = np.argsort(kept, kind="stable")
         nearest = order[np.maximum(np.searchsorted(kept[order], array, "right") - 1, 0)]
-        return np.where(array == self.ignore_index, array, nearest)
+        return np.where(counted(array, self.ignore_index), nearest, array)
 
     def simpler(self, array: Array) -> Iterator[Array]:
         yield np.zeros_like(array)
-        yield np.where(array == self.ignore_index, array, 0)
+        yield np.where(counted(array, self.ignore_index), 0, array)
 
     def checked(self, name: str, array: Array, n: int) -> Array:
         if array.dtype.kind not in "iu":
             raise UsageError(f"{name} cannot be values of {array.dtype}; they are integers.")
-        counted = array[array != self.ignore_index]
-        if counted.size and not 0 <= counted.min() <= counted.max() < n:
+        kept = array[counted(array, self.ignore_index)]
+        if kept.size and not 0 <= kept.min() <= kept.max() < n:
             raise UsageError(
-                f"{name} run from {counted.min()} to {counted.max()}, not 0 to {n - 1}. If one "
+                f"{name} run from {kept.min()} to {kept.max()}, not 0 to {n - 1}. If one "
                 "of them marks rows to skip, give it as the parameter ignore_index."
             )
         return array.astype(np.int64)

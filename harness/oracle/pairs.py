@@ -20,7 +20,8 @@ LIFT_BITS = 300
 WIDEST_GAP = 850.0  # exp(−850) is 2**-152 of the smallest subnormal
 TABLE_BITS = 10
 SERIES_BELOW = 2.0**-8  # log1p: below this the series is the more accurate, above it Newton's step
-SPARSE = 4  # a matrix product of this few terms is quicker term by term
+# A matrix product is quicker term by term if it has this few, or one in this many is not zero.
+FEW_TERMS, SPARSE = 4, 16
 # A product's terms that were split inexactly may weigh this much, or it is redone term by term.
 INEXACT_SHARE = 2.0**-10
 _ZERO = np.zeros(())
@@ -151,7 +152,7 @@ class Pair(Number):
 
     def product(self, other: "Pair") -> "Pair":
         """Split off leading parts so short that they multiply and add exactly, after Ozaki."""
-        if min(depths(self, other)) <= SPARSE:
+        if min(depths(self, other)) <= max(FEW_TERMS, self.shape[1] // SPARSE):
             return super().product(other)
         bits = (52 - self.shape[1].bit_length()) // 2
         left, right = _on_grid(self.high, bits, 1), _on_grid(other.high, bits, 0)
