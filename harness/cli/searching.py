@@ -54,6 +54,8 @@ def check(targets: Sequence[str], options: dict[str, Any], default_out: str) -> 
 
 def compare(targets: Sequence[str], options: dict[str, Any], default_out: str) -> int:
     targets = targets or builtins_for(ops_for(parse_settings(_settings(options))))
+    if not targets:
+        raise UsageError("No built-in computes this, so name the targets to compare.")
     out = options.get("out", default_out)
     run = _run(_jobs(targets, options), tuple(FORMATS), options, out)
     lines = terminal.comparison_lines(run)

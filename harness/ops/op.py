@@ -254,6 +254,10 @@ class Op:
         fitted = {name: role.fit(format, case[name]) for name, role in self.roles.items()}
         return self.confine(format, case.with_arrays(**fitted))
 
+    def defined(self, format: Format, case: Case) -> bool:
+        """Whether its formula takes these arguments at all, which a user's reference may not."""
+        return True
+
     def check(self, case: Case) -> None:
         """Raise UsageError if a user's arrays, each fine in its role, do not go together."""
 

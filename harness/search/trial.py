@@ -195,6 +195,7 @@ class Bench:
                 (each.max(axis=1) == -np.inf).any() for each in (seen, *logits)
             ),
             "strided arrays": set(case.layouts) - {CONTIGUOUS},
+            "shapes that the reference refuses": not self.space.op.defined(self.space.format, case),
         }
         return next((reason for reason, present in reasons.items() if present), None)
 

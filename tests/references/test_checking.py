@@ -132,6 +132,17 @@ def test_a_parameter_reaches_the_reference_and_the_kernel_once():
     assert softfuzz.check(built_in, op="cross_entropy", reference=reference, params=params, **SMALL)
 
 
+def test_shapes_that_the_reference_refuses_are_untested():
+    def top_two(x):
+        return x.topk(2).values.softmax(-1)[:, 0]
+
+    (cell,) = softfuzz.check(
+        top_two, reference=top_two, quick=True, n=(1, 5), dtype="float32"
+    ).run.cells
+    assert cell.verdict == "pass"
+    assert any("the reference refuses" in note for note in cell.untested)
+
+
 def test_a_constructor_gets_its_parameters():
     options = {"op": "cross_entropy", "params": {"label_smoothing": 0.25}, "quick": True, **SMALL}
     result = softfuzz.check(F.nll_loss, reference=torch.nn.CrossEntropyLoss, **options)
