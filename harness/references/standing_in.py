@@ -28,6 +28,9 @@ from .reference import Reference, RefusedError, Trace
 # The first call's sizes differ, so that an output's shape shows which axes it has.
 SAMPLE_ROWS, SAMPLE_N, SAMPLE_BATCH, SAMPLE_HEADS = 11, 13, 3, 2
 
+# With more steps for each logit than this, the sweep's longest row would take a fifth of the time.
+HEAVY, LONGEST_IF_HEAVY = 8, 131073
+
 
 @dataclass(frozen=True)
 class Referenced(Op):
@@ -138,6 +141,8 @@ def standing_in(op: Op, reference: Reference, case: Case, transposed: bool) -> R
         returns=_returns(op, case, shapes),
         effort=max(op.effort, trace.work // op.logits(case).size),
     )
+    if found.effort > HEAVY:
+        found = replace(found, longest=min(op.longest, LONGEST_IF_HEAVY))
     if op.signature.by_rows and not all(found.returns.values()):  # it sums over the batch
         found = replace(found, height=OPS["mean_cross_entropy"].height)
     found.verify(case)
