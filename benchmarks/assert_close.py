@@ -7,6 +7,7 @@ import resource
 import subprocess
 import sys
 import time
+import tracemalloc
 
 import torch
 import torch.nn.functional as F
@@ -72,8 +73,11 @@ def measure(name, rows=ROWS):
     torch.manual_seed(0)
     arguments = CASES[name](int(rows))
     before, start = peak_megabytes(), time.process_time()
+    tracemalloc.start()
     softfuzz.assert_close(*arguments)
-    seconds, megabytes = time.process_time() - start, peak_megabytes() - before
+    seconds = time.process_time() - start
+    # An earlier peak can hide growth from the system's count, and Python's leaves PyTorch out.
+    megabytes = max(peak_megabytes() - before, tracemalloc.get_traced_memory()[1] / 1e6)
     print(f"{name}: {seconds:.0f} CPU seconds, and {megabytes:.0f} MB beyond the arguments")
 
 
