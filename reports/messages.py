@@ -4,7 +4,7 @@ import math
 import shlex
 from collections import Counter
 
-from ..core.records import Cell, Finding, Run
+from ..core.records import REALISTIC, Cell, Finding, Run
 from .text import number, printable, wrapped
 
 
@@ -33,11 +33,35 @@ def finding_lines(cell: Cell, finding: Finding, replay: str | None = None) -> li
         lines.append("  Its error has grown more than tenfold since the baseline was recorded.")
     if finding.change:
         lines += wrapped(f"When the baseline was recorded, {finding.change}.", "  ")
-    cause = f"likely cause: {finding.cause}. " if finding.cause else ""
-    lines += wrapped(cause + finding.remedy, "  ")
+    for line in (_reach(finding), _triggers(finding), _cause(finding)):
+        lines += wrapped(line, "  ")
+    if cell.passes_with and finding is cell.findings[-1]:
+        lines.append(printable(f"  passes with: {cell.passes_with}"))
     if replay and finding.status != "known":
         lines.append(printable(f"  replay: softfuzz replay {shlex.quote(replay)}"))
     return lines
+
+
+def _reach(finding: Finding) -> str:
+    """Where it starts, and what it does to realistic logits."""
+    parts, error = [], finding.realistic_error
+    if finding.magnitude_onset is not None:
+        parts.append(f"starts at logits of about {number(finding.magnitude_onset, 3)}.")
+    if error is not None:
+        seen = f"at most {number(error, 2)} off" if math.isfinite(error) else "an output is lost"
+        parts.append(f"Within ±{REALISTIC:g}: {seen}.")
+    return " ".join(parts)
+
+
+def _triggers(finding: Finding) -> str:
+    return f"goes away when {', or when '.join(finding.triggers)}." if finding.triggers else ""
+
+
+def _cause(finding: Finding) -> str:
+    if not finding.cause:
+        return finding.remedy
+    where = f", on rows of up to {finding.longest}" if finding.longest else ""
+    return f"likely cause: {finding.cause}{where}. {finding.remedy}"
 
 
 def _values(got: float, true: float, allowed: float | None) -> str:

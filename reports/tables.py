@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 
 _STATISTICS = tuple(field.name for field in fields(Statistics))
 _FINDING = ("got", "expected", "allowed", "budget_used", "worst_budget_used", "onset")
+_REACH = ("magnitude_onset", "realistic_error")
 _NULLABLE = dict.fromkeys(("length_onset", "onset"), "Int64") | dict.fromkeys(
-    ("overflow_onset", "underflow_onset", *_FINDING[:-1]), "float64"
+    ("overflow_onset", "underflow_onset", *_REACH, *_FINDING[:-1]), "float64"
 )
 
 
@@ -68,6 +69,8 @@ def _summary(cell: Cell) -> list[tuple[Any, ...]]:
         " ".join(settings.limits),
         cell.reason,
         cell.inside,
+        cell.realistic_error,
+        cell.passes_with,
     )
     return [(cell.verdict, *vars(cell.statistics).values(), cell.seconds, *notes)]
 
@@ -83,6 +86,8 @@ TABLES = {
             "limits",
             "reason",
             "inside",
+            "realistic_error",
+            "passes_with",
         ),
         _summary,
     ),
@@ -94,12 +99,16 @@ TABLES = {
         tuple(field.name for field in fields(Overflow)), lambda cell: [vars(cell.overflow).values()]
     ),
     "findings": Table(
-        ("kind", "cause", "status", "input", "position", *_FINDING, "symptom", "remedy", "origin"),
+        (
+            *("kind", "cause", "status", "input", "position", *_FINDING),
+            *("symptom", "remedy", "origin", "triggers", *_REACH),
+        ),
         lambda cell: (
             (
                 *(f.kind, f.cause, f.status, f.input_text, f.position),
                 *(getattr(f, name) for name in _FINDING),
-                *(f.symptom, f.remedy, f.origin),
+                *(f.symptom, f.remedy, f.origin, "; ".join(f.triggers)),
+                *(getattr(f, name) for name in _REACH),
             )
             for f in cell.findings
         ),

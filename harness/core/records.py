@@ -92,6 +92,9 @@ class Finding:
     magnitude_onset: float | None = None  # the least size of logit at which it fails
     realistic_error: float | None = None  # the largest absolute error on realistic logits
     inside: str | None = None  # the steps' dtype, if it is a baseline that holds them to it
+    realistic: bool = False  # it was seen to fail on realistic logits
+    longest: int | None = None  # the greatest failing length, if longer rows pass
+    hints: tuple[str, ...] = ()  # options that name the other function which the kernel computes
 
     @property
     def input_text(self) -> str:

@@ -24,6 +24,7 @@ from ..search.trial import INTERRUPTED, OUT_OF_TIME, Bench
 from ..triage.describe import finding
 from ..triage.explain import as_it_was, explain
 from ..triage.found import Found
+from ..triage.remedies import CALLING
 from .gate import Gate, Onsets
 from .job import Task
 from .recall import Recalled, recall, reproducers
@@ -69,6 +70,7 @@ def conclude(
         statistics=statistics,
         groups=groups,
         by_size=hunt.tally.sizes(),
+        realistic_error=hunt.tally.realistic_error,
         overflow=_overflow(hunt, onsets),
         conventions=seen,
         untested=(*rows, *_unreached(hunt, max((group.n for group in groups), default=0))),
@@ -99,15 +101,26 @@ def conclude(
 
 
 def _untestable(task: Task, hunt: Hunt, kernels: Kernels) -> str | None:
-    """A kernel that always raises is faulty, unless it is this dtype that it lacks."""
-    if hunt.tally.groups or hunt.failed_calls.keys() - {"exception"}:
+    """Why no numerical verdict can be given: the kernel never answered as the op does."""
+    failures = [each for each in (hunt.new | hunt.known).values() if each.kind != "mutated-input"]
+    stopped = hunt.bench.caller.stopped
+    if not failures:
+        return None if hunt.tally.groups else stopped or hunt.obstacle or "no row could be tested"
+    if not all(each.kind == "exception" or each.outcome.misshapen for each in failures):
         return None
-    if not hunt.failed_calls:
-        return hunt.bench.caller.stopped or hunt.obstacle or "no row could be tested"
-    failure = next(iter((hunt.new | hunt.known).values()))
-    message = failure.outcome.message
-    if message.startswith("NotImplementedError") or hunt.bench.caller.stopped:
-        return hunt.bench.caller.stopped or message
+    misshapen = [each for each in failures if each.outcome.misshapen]
+    canary = hunt.bench.caller.canary
+    answered = [n for _, n in hunt.tally.groups] + ([canary.n] if canary else [])
+    # With one logit to a row, the shapes of different ops are alike.
+    if any(n > 1 or not misshapen for n in answered):
+        return None
+    failure = (misshapen or failures)[0]
+    message, signature = failure.outcome.message, task.spec.signature
+    if message.startswith("NotImplementedError") or stopped:
+        return stopped or message
+    call = f"{signature.name} is called as f({', '.join(signature.arguments)}): {signature}"
+    if misshapen:
+        return f"it {message}. {call}"
     plain = [np.zeros_like(array) if is_float(array) else array for array in failure.case.arguments]
     for name in FORMATS.keys() - {task.spec.dtype}:
         arguments = [FORMATS[name].round(array) if is_float(array) else array for array in plain]
@@ -115,7 +128,7 @@ def _untestable(task: Task, hunt: Hunt, kernels: Kernels) -> str | None:
             other = kernels.open(replace(task.spec, dtype=name))
             if other(arguments, [CONTIGUOUS] * len(arguments)).failure != "exception":
                 return f"it does not support {task.spec.dtype} ({message})"
-    return None
+    return f"every call raised {message}. {call}. {CALLING}"
 
 
 def _findings(
@@ -152,7 +165,7 @@ def _findings(
             add(others or remaining, "new" if others else "known")
     if gate.holds_to_float32 and all(each.status == "known" for each in findings):
         findings += _narrowed(task, hunt)
-    return sorted(findings, key=lambda each: KINDS.index(each.kind))
+    return sorted(findings, key=lambda each: (not each.realistic, KINDS.index(each.kind)))
 
 
 def _narrowed(task: Task, hunt: Hunt) -> list[Finding]:

@@ -12,8 +12,8 @@ from ..core.records import Finding, Stored
 from ..ops.case import Case
 from ..ops.op import Op
 from ..search.trial import VALUE_KINDS, Bench, Trial
-from .diagnose import REMEDIES
 from .found import Found
+from .remedies import remedy
 from .simplicity import collapsed
 
 LISTED = 12  # values or runs shown of one row
@@ -53,11 +53,10 @@ def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Findin
             float(table[at])
             for table in (trial.measure.got, trial.measure.true, trial.measure.budget)
         )
-    remedy = REMEDIES.get(found.cause or "", found.note)
-    if found.kind == "exception" and not remedy:
-        remedy = "If it takes tensors, one row or certain sizes: --framework, --rowwise or --n."
-    if found.cause == "low-precision" and device not in (None, "cpu") and not op.signature.by_rows:
-        remedy += " On a GPU, TF32 matrix products do this."
+    advice = remedy(found)
+    on_a_gpu = device not in (None, "cpu")
+    if "TF32" in found.mistake and on_a_gpu:
+        advice += " That is a GPU's default in Triton and JAX."
     unshrunk = found.unshrunk.case
     small = unshrunk.size <= LARGEST_KEPT
     return Finding(
@@ -66,7 +65,7 @@ def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Findin
         kind=found.kind,
         cause=found.cause,
         symptom=_blame(op, trial) + _symptom(found, got, expected, allowed),
-        remedy=remedy,
+        remedy=advice,
         shown=shown(op, trial.case, axis),
         position=position,
         got=got,
@@ -83,6 +82,12 @@ def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Findin
         worst=stored(unshrunk if small else None),
         worst_budget_used=max(fault.used, found.unshrunk.faults[found.kind].used),
         repeatable=found.repeatable,
+        triggers=found.triggers,
+        magnitude_onset=found.magnitude_onset,
+        realistic_error=found.realistic_error,
+        realistic=found.realistic,
+        hints=found.hints,
+        longest=found.longest,
     )
 
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.errors import SoftfuzzError, describe
-from ..core.records import KINDS
 from ..search.failures import Failure
-from ..search.trial import Bench, Trial
-from .faults import Triage
+from ..search.trial import INTERRUPTED, OUT_OF_TIME, Bench
 from .found import Found
-from .workbench import Ignored, Workbench
+from .sorting import Triage
+from .workbench import Ignored
 
 UNREPEATABLE = "It failed once and passed when repeated; look for a race or unset memory."
+STOPPED = {INTERRUPTED: "the run was interrupted", OUT_OF_TIME: "--time ran out"}
 
 
 def explain(bench: Bench, failures: Sequence[Failure], ignored: Ignored) -> list[Found]:
@@ -21,18 +21,21 @@ def explain(bench: Bench, failures: Sequence[Failure], ignored: Ignored) -> list
 
     Shrinking never strays on to a failure that is `ignored`.
     """
-    workbench = Workbench(bench, ignored)
-    triage, note = Triage(workbench), ""
+    triage, note = Triage(bench, failures, ignored), ""
     try:
-        triage.sort(failures)
+        triage.sort()
     except SoftfuzzError:
         raise
     except Exception as error:
         note = f"It is not shrunk, as that failed ({describe(error)})."
     if triage.found:
-        return sorted(triage.found, key=lambda found: KINDS.index(found.kind))
-    if workbench.exhausted:
-        note = "It is not shrunk, as the kernel could not be called often enough."
+        return triage.found
+    if bench.caller.stopped:
+        note = (
+            f"It is not shrunk, as {STOPPED.get(bench.caller.stopped, 'it can be called no more')}."
+        )
+    elif triage.bench.exhausted or bench.space.quick:
+        note = note or "It is not shrunk, as the kernel could not be called often enough."
     for failure in sorted(failures, key=lambda failure: failure.rank):
         if found := as_it_was(bench, failure, note):
             return [found]
@@ -41,13 +44,24 @@ def explain(bench: Bench, failures: Sequence[Failure], ignored: Ignored) -> list
 
 def as_it_was(bench: Bench, failure: Failure, note: str = "") -> Found | None:
     """The failure unshrunk, if mpmath confirms it. With no `note` to say why, it is tried again."""
-    if not _confirmed(bench, failure):
-        return None
     kind, quiet = failure.kind, Bench(bench.caller, bench.space, bench.judge)
+    case, outcome = failure.case, failure.outcome
+    if failure.row is not None and bench.space.op.signature.by_rows:  # rows stand alone
+        row = np.array([failure.row])
+        case = case.take("rows", row)
+        outcome = replace(outcome, values=tuple(value[row] for value in outcome.values))
+    confirmed = quiet.judged(case, outcome, "confirm")
+    if kind not in confirmed.faults:
+        return None
     seen = quiet.judged(failure.case, failure.outcome)
-    found = Found(kind, None, seen, seen, failure.origin, note=note)
+    found = Found(kind, None, seen, seen, failure.origin)
+    if note and case.rows < failure.case.rows:
+        batch = (
+            f"This is row {failure.row} of a batch of {failure.case.rows}, and may need the rest."
+        )
+        return replace(found, trial=confirmed, note=f"{note} {batch}")
     if note:
-        return found
+        return replace(found, note=note)
     if failure.row is not None:
         alone = bench.space.fit(failure.case.take("rows", np.array([failure.row])))
         if kind in (trial := quiet.attempt(alone, "confirm")).faults:
@@ -55,14 +69,3 @@ def as_it_was(bench: Bench, failure: Failure, note: str = "") -> Found | None:
     if kind in quiet.attempt(failure.case).faults or bench.caller.stopped:
         return found
     return replace(found, note=UNREPEATABLE, repeatable=False)
-
-
-def _confirmed(bench: Bench, failure: Failure) -> bool:
-    """mpmath is slow, so where rows stand alone it sees only the one at fault."""
-    op, case, outcome = bench.space.op, failure.case, failure.outcome
-    if failure.row is not None and op.signature.by_rows:
-        row = np.array([failure.row])
-        case = case.take("rows", row)
-        outcome = replace(outcome, values=tuple(value[row] for value in outcome.values))
-    trial: Trial = bench.judged(case, outcome, "confirm")
-    return failure.kind in trial.faults

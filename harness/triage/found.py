@@ -1,23 +1,8 @@
-"""One fault, and which later failures it accounts for."""
+"""A finding before it is put into words."""
 
 from dataclasses import dataclass
 
-from ..search.trial import VALUE_KINDS, Trial
-
-SIZE_CAUSES = ("size-boundary", "narrow-accumulator")
-# Faults with one narrow trigger, which cannot explain a failure that lacks it.
-STRUCTURAL = ("size-boundary", "layout", "stale-state", "nan-swallowed")
-# What a fault that spoils ordinary rows may look like on other rows.
-LOOKALIKES = {
-    "low-precision": {
-        "epsilon-or-clip",
-        "log-of-softmax",
-        "narrow-accumulator",
-        "offset-absorption",
-    },
-    "narrow-accumulator": {"low-precision"},
-    "epsilon-or-clip": {"low-precision"},
-}
+from ..search.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -27,21 +12,13 @@ class Found:
     trial: Trial  # shrunk, and judged by mpmath
     unshrunk: Trial
     origin: str
-    onset: int | None = None
+    onset: int | None = None  # the least length at which it fails, if that is a trigger
+    longest: int | None = None  # the greatest, if longer rows pass
+    triggers: tuple[str, ...] = ()
+    magnitude_onset: float | None = None
+    realistic_error: float | None = None
+    realistic: bool = False  # it fails on realistic logits
+    mistake: str = ""  # a sentence on the model that predicts the kernel's outputs
+    hints: tuple[str, ...] = ()  # options that name the other function which it computes
     note: str = ""
     repeatable: bool = True
-
-    def explains(self, kind: str, cause: str | None, everywhere: bool) -> bool:
-        """Whether a later failure may well be this fault, which perhaps spoils every row."""
-        if cause == self.cause:
-            return cause is not None or kind == self.kind or self._covers(kind)
-        if kind not in VALUE_KINDS or self.kind not in VALUE_KINDS:
-            return False
-        if everywhere or self.cause == "low-precision":
-            if kind == "special-value" and cause == "masking":
-                return True  # an epsilon or an approximate exp turns an infinity into a number
-            return cause is None or cause in LOOKALIKES.get(self.cause or "", ())
-        return cause is None and self.cause not in STRUCTURAL and self._covers(kind)
-
-    def _covers(self, kind: str) -> bool:
-        return self.kind in VALUE_KINDS and kind in VALUE_KINDS[VALUE_KINDS.index(self.kind) :]

@@ -9,8 +9,9 @@ import numpy as np
 from ..core.dtypes import Array, count_runs, wide
 from ..core.signatures import TABLE
 from ..ops.case import Case
-from . import cures
-from .best import Best
+from ..search.space import Space
+from . import interventions
+from .shrinker import Shrinker
 from .simplicity import FEW_VALUES, in_use
 
 ROUND_SIZES = (
@@ -19,63 +20,75 @@ ROUND_SIZES = (
 )
 
 
-def simplify(best: Best) -> None:
-    if best.op.holds_logits:
-        best.offer(plain_sides(best, best.case))
-        for cure in (cures.ordinary, cures.unmasked, cures.recentred, cures.calmed):
-            best.offer(cure(best.space, best.case))
-        _move_offset(best)
-    for name, role in best.case.roles.items():
-        best.first(best.case.with_arrays(**{name: each}) for each in role.simpler(best.case[name]))
+def simplify(shrinker: Shrinker) -> None:
+    if shrinker.op.holds_logits:
+        shrinker.offer(plain_sides(shrinker.space, shrinker.case))
+        for change in (
+            interventions.ordinary,
+            interventions.unmasked,
+            interventions.recentred,
+            interventions.calmed,
+        ):
+            shrinker.offer(change(shrinker.space, shrinker.case))
+        _move_offset(shrinker)
+    for name, role in shrinker.case.roles.items():
+        shrinker.first(
+            shrinker.case.with_arrays(**{name: each}) for each in role.simpler(shrinker.case[name])
+        )
         if not role.dtype:
-            flatten(best, name)
-            _round_values(best, name)
-    if best.op.signature.by_rows:
-        order = np.argsort(wide(best.case["x"][0]), kind="stable")
-        best.first(best.case.take("n", sorting) for sorting in (order, order[::-1]))
-    if (before := best.case.before) and best.op.holds_logits:
-        shape = best.op.logits(before).shape
-        best.first(
-            replace(best.case, before=best.space.with_logits(before, np.full(shape, float(size))))
+            flatten(shrinker, name)
+            _round_values(shrinker, name)
+    if shrinker.op.signature.by_rows:
+        order = np.argsort(wide(shrinker.case["x"][0]), kind="stable")
+        shrinker.first(shrinker.case.take("n", sorting) for sorting in (order, order[::-1]))
+    if (before := shrinker.case.before) and shrinker.op.holds_logits:
+        shape = shrinker.op.logits(before).shape
+        shrinker.first(
+            replace(
+                shrinker.case,
+                before=shrinker.space.with_logits(before, np.full(shape, float(size))),
+            )
             for size in ROUND_SIZES[: ROUND_SIZES.index(1000) + 1]
         )
 
 
-def plain_sides(best: Best, case: Case) -> Case:
+def plain_sides(space: Space, case: Case) -> Case:
     """The same logits, with plain values in every other argument."""
-    if not best.op.signature.by_rows:
+    if not space.op.signature.by_rows:
         return case
-    return case.with_arrays(**best.op.plain(best.space.format, case["x"]).arrays)
+    return case.with_arrays(**space.op.plain(space.format, case["x"]).arrays)
 
 
-def _move_offset(best: Best) -> None:
+def _move_offset(shrinker: Shrinker) -> None:
     """Slide the rows to a round maximum, gaps kept."""
-    case, peak = best.case, float(cures.peaks(best.space, best.case).flat[0])
-    centred = cures.shifted(best.space, case, peak)
+    case, peak = shrinker.case, float(interventions.peaks(shrinker.space, shrinker.case).flat[0])
+    centred = interventions.shifted(shrinker.space, case, peak)
     if case.n > 1 or case.rows > 1:
-        best.first(cures.shifted(best.space, centred, -to) for to in _rounder(peak))
+        shrinker.first(interventions.shifted(shrinker.space, centred, -to) for to in _rounder(peak))
 
 
-def flatten(best: Best, name: str) -> None:
+def flatten(shrinker: Shrinker, name: str) -> None:
     """Replace stretches of different values by runs of one. Channels that are clear stay so."""
-    values, axes = wide(best.case[name]), best.case.roles[name].axes
+    values, axes = wide(shrinker.case[name]), shrinker.case.roles[name].axes
     if count_runs(values) <= 2:
         return
     clear = np.zeros(values.shape, bool)
-    if axes[-1] in best.op.fixed_axes:
-        clear |= ~in_use(best.case, name, axes[-1])
+    if axes[-1] in shrinker.op.fixed_axes:
+        clear |= ~in_use(shrinker.case, name, axes[-1])
     if clear.all():
         return
     typical = np.sort(values[~clear])[np.count_nonzero(~clear) // 2]
     fills = list(dict.fromkeys((0.0, 1.0, typical, values.min(), values.max())))
 
     def fill_around(spared: Array) -> bool:
-        return best.first(best.holding(name, np.where(spared, values, fill)) for fill in fills)
+        return shrinker.first(
+            shrinker.holding(name, np.where(spared, values, fill)) for fill in fills
+        )
 
     if fill_around(clear):
         return
     if axes == TABLE:
-        rows, columns = best.notable("rows"), best.notable("n")
+        rows, columns = shrinker.notable("rows"), shrinker.notable("n")
         for count in (1, 2, len(columns)):
             spared = np.zeros(values.shape, bool)
             spared[np.ix_(rows[:count], columns[:count])] = True
@@ -83,31 +96,31 @@ def flatten(best: Best, name: str) -> None:
                 break
     for pieces in (2, 4, 8, 16):
         for piece in np.array_split(np.flatnonzero(~clear), pieces):
-            values = wide(best.case[name])
+            values = wide(shrinker.case[name])
             if len(piece) > 1 and count_runs(values[~clear]) > FEW_VALUES // 2:
                 stretch = np.sort(values.flat[piece])
                 for fill in (stretch[len(piece) // 2], stretch[-1]):
                     values.flat[piece] = fill
-                    if best.offer(best.holding(name, values)):
+                    if shrinker.offer(shrinker.holding(name, values)):
                         break
 
 
-def _round_values(best: Best, name: str) -> None:
-    values = wide(best.case[name])
+def _round_values(shrinker: Shrinker, name: str) -> None:
+    values = wide(shrinker.case[name])
     if len(np.unique(values)) > 2:
         small = np.abs(values) < 1e15
         rounded = (np.round(np.where(small, values, 0), places) + 0.0 for places in range(3))
-        best.first(best.holding(name, np.where(small, each, values)) for each in rounded)
+        shrinker.first(shrinker.holding(name, np.where(small, each, values)) for each in rounded)
     tried: set[str] = set()
     for _ in range(FEW_VALUES):  # the largest value not yet tried, among those that remain
-        values = wide(best.case[name])
+        values = wide(shrinker.case[name])
         distinct = np.unique(values).tolist()
         value = max((each for each in distinct if str(each) not in tried), key=abs, default=None)
         if value is None:
             break
         here = np.isnan(values) if math.isnan(value) else values == value
         choices = (0.0, *(distinct if len(distinct) <= 4 else ()), *_rounder(value))
-        if not best.first(best.holding(name, np.where(here, to, values)) for to in choices):
+        if not shrinker.first(shrinker.holding(name, np.where(here, to, values)) for to in choices):
             tried.add(str(value))
 
 

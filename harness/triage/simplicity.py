@@ -7,8 +7,8 @@ import numpy as np
 
 from ..core.dtypes import Array, Format, bits, count_runs, is_float, wide
 from ..ops.case import Case
-from ..ops.roles import Values
 from ..search.space import Space
+from .interventions import averaged
 
 FEW_VALUES = 12
 UNREADABLE = 1e5  # the cost of an array with too many values to look at one by one
@@ -66,10 +66,7 @@ def complexity(space: Space, case: Case) -> tuple[float, ...]:
             starts = flat[np.r_[True, flat[1:] != flat[:-1]]].view(array.dtype)
             cost += runs + sum(_cost(value, space.format) for value in set(wide(starts).tolist()))
     # An output of zeros shows a reader little, so the values that are averaged keep one channel.
-    ends = {axes[-1:] for axes in space.op.signature.returns.values()}
-    for name, role in case.roles.items():
-        if isinstance(role, Values) and role.axes[-1:] in ends and not case[name].any():
-            cost += LAST_RESORT
+    cost += sum(LAST_RESORT for name in averaged(space.op) if not case[name].any())
     channels = sum(
         max(1, int(in_use(case, name, axis).sum()))
         for axis in space.op.fixed_axes

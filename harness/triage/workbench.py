@@ -1,8 +1,9 @@
-"""The bench that triage works on. It has an allowance, so that nothing on it can run away."""
+"""The bench that triage works on. Its effort is limited, so that nothing on it can run away."""
 
+import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from ..core.dtypes import Array
 from ..implementations.kernel import Outcome
 from ..judging.judge import Depth
 from ..ops.case import Case
-from ..search.space import LARGEST_PROBE
+from ..search.batches import rows_in
+from ..search.space import LARGEST_PROBE, QUICK_ROWS
 from ..search.trial import FATAL_KINDS, Bench, Trial, gross
 
 # Takes a kind, a case and its rows' shares of budget, and tells which failures to pass over.
@@ -19,20 +21,36 @@ Ignored = Callable[[str, Case, Array], Array]
 # These bound only how small a reproducer gets, and whether it has a cause: never the verdict.
 MOST_ELEMENTS = 2**28
 MOST_SECONDS = 60.0  # inside the kernel
-MOST_LOST_SECONDS = 15.0  # to crashes, hangs and restarts, for each fault
+MOST_LOST_SECONDS = 15.0  # to crashes, hangs and restarts, for each finding
+
+
+@dataclass
+class Effort:
+    """What all the findings of a cell have cost."""
+
+    elements: int = 0
+    seconds: float = 0.0
 
 
 class Workbench(Bench):
-    def __init__(self, bench: Bench, ignored: Ignored) -> None:
+    """For one finding. An inaccuracy of up to `floor` budgets belongs to an earlier one."""
+
+    def __init__(
+        self, bench: Bench, ignored: Ignored, effort: Effort, floor: float, resets: bool
+    ) -> None:
+        """If it `resets`, a call at another shape comes before each attempt."""
         super().__init__(bench.caller, bench.space, bench.judge)
-        self.ignored = ignored
-        self.floor = 1.0  # the share of budget up to which an inaccuracy is explained already
-        self.elements, self.seconds, self.lost_seconds = 0, 0.0, 0.0
+        self.ignored, self.effort, self.floor, self.resets = ignored, effort, floor, resets
+        self.lost_seconds = 0.0
         self._ignored_kinds: set[str] = set()  # in the trial that is being judged
 
     @property
+    def rows_left(self) -> float:
+        return QUICK_ROWS - self.caller.rows if self.space.quick else math.inf
+
+    @property
     def exhausted(self) -> bool:
-        spent = self.elements > MOST_ELEMENTS or self.seconds > MOST_SECONDS
+        spent = self.effort.elements > MOST_ELEMENTS or self.effort.seconds > MOST_SECONDS
         return spent or bool(self.caller.stopped) or self.lost_seconds > MOST_LOST_SECONDS
 
     def holds(self, rows: int, n: int) -> bool:
@@ -40,17 +58,21 @@ class Workbench(Bench):
         return rows * n <= max(LARGEST_PROBE, 2 * self.space.n.nearest(1))
 
     def call(self, case: Case) -> Outcome:
+        if rows_in(case.sizes) > self.rows_left:
+            return Outcome()
         start = time.perf_counter()
         outcome = super().call(case)
         if outcome.failure in FATAL_KINDS:
             self.lost_seconds += time.perf_counter() - start
         else:
-            self.seconds += time.perf_counter() - start
-        self.elements += max(case.size, case.rows * case.n)
+            self.effort.seconds += time.perf_counter() - start
+        self.effort.elements += max(case.size, case.rows * case.n)
         return outcome
 
     def attempt(self, case: Case, depth: Depth = "screen", fresh: bool = True) -> Trial:
-        return Trial(case, Outcome()) if self.exhausted else super().attempt(case, depth, fresh)
+        if self.exhausted:
+            return Trial(case, Outcome())
+        return super().attempt(case, depth, fresh and self.resets)
 
     def judged(self, case: Case, outcome: Outcome, depth: Depth = "screen") -> Trial:
         self._ignored_kinds.clear()

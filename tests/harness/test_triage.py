@@ -12,11 +12,20 @@ SOFTMAX = kernels.Textbook().kernel("softmax")
 SAMPLE = {mutant.variant: mutant for mutant in reversed(kernels.MUTANTS)}.values()
 
 
+@pytest.fixture(autouse=True)
+def no_second_search(monkeypatch):
+    """It is slow, and test_passing.py covers it."""
+    monkeypatch.setattr("softfuzz.running.group.passing_options", lambda *_: "", raising=False)
+
+
+def limits(mutant):
+    rows, n = kernels.NEEDS.get(mutant.variant, (9, 9))
+    return {"max_rows": rows, "max_n": n}
+
+
 @pytest.mark.parametrize("mutant", SAMPLE, ids=str)
 def test_each_mutant_gives_one_finding_with_its_cause(mutant):
-    sized = mutant.cause in ("size-boundary", "narrow-accumulator", "masking")
-    longest = 129 if mutant.op == "attention" or not sized else None
-    result = softfuzz.check(mutant.kernel(), op=mutant.op, dtype=mutant.dtype, max_n=longest)
+    result = softfuzz.check(mutant.kernel(), op=mutant.op, dtype=mutant.dtype, **limits(mutant))
     (finding,) = result.findings
     assert finding.cause == mutant.cause
     if finding.position and not finding.before:
@@ -36,10 +45,12 @@ def test_the_message_gives_the_input_the_truth_and_the_cause(monkeypatch):
     monkeypatch.setattr("softfuzz.pytest_plugin.session", None)  # keep it out of this run's summary
     with pytest.raises(AssertionError) as raised:
         softfuzz.assert_stable("naive", dtype="float32", max_n=4)
-    head, x, y, cause, *_ = str(raised.value).splitlines()
+    head, x, y, reach, triggers, cause, *_ = str(raised.value).splitlines()
     assert head == "FAIL  naive  softmax  float32: NaN where the true value is finite"
     assert x.split() == ["x", "[[100]]"]
     assert y.split()[2:5] == ["NaN", "true", "1"]
+    assert reach == "  starts at logits of about 88.7. Within ±200: an output is lost."
+    assert triggers == "  goes away when the row is moved to 0."
     assert cause.startswith("  likely cause: no-shift.")
 
 
@@ -55,17 +66,15 @@ def test_the_message_gives_the_input_the_truth_and_the_cause(monkeypatch):
 )
 def test_two_faults_are_two_findings(variants, causes):
     kernel = type("Both", variants, {})().kernel("softmax")
-    findings = softfuzz.check(kernel, dtype="float32", max_n=65).findings
+    findings = softfuzz.check(kernel, dtype="float32", max_n=17, max_rows=9).findings
     assert [finding.cause for finding in findings] == causes
 
 
 @pytest.mark.parametrize(
     ("kernel", "kind", "words"),
     [
-        (lambda x: SOFTMAX(x)[:, 0], "wrong-output", "pass --op logsumexp"),
         (lambda x: SOFTMAX(x).astype(np.float16), "wrong-output", "returned float16"),
-        (lambda x: None, "wrong-output", "returned None"),
-        (lambda x: 1 / 0, "exception", "ZeroDivisionError"),
+        (lambda x: SOFTMAX(x).squeeze(), "wrong-output", "returned shape"),
         (lambda x: SOFTMAX(x) if x.shape[1] < 20 else x[99, 99, 99], "exception", "IndexError"),
     ],
 )
@@ -74,6 +83,23 @@ def test_failures_that_are_not_about_values(kernel, kind, words):
     assert finding.kind == kind
     assert words in finding.symptom
     assert finding.inputs[0].size == (20 if words == "IndexError" else 1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        (lambda x: SOFTMAX(x)[:, 0], "pass --op logsumexp"),
+        (lambda x: SOFTMAX(x)[:, :1], "returned shape"),
+        (lambda x: None, "returned None"),
+        (lambda x: 1 / 0, "ZeroDivisionError"),
+    ],
+)
+def test_a_target_that_never_answers_as_the_op_does_is_untested(kernel, words):
+    result = softfuzz.check(kernel, dtype="float32", max_n=9, max_rows=9)
+    ((verdict, reason),) = result.report.summary[["verdict", "reason"]].values
+    assert (verdict, result.findings) == ("untested", [])
+    assert words in reason
+    assert "softmax is called as f(x): x[rows, n] -> y[rows, n]" in reason
 
 
 def test_a_failure_that_cannot_be_repeated_is_still_a_fault():
@@ -89,7 +115,7 @@ def test_a_failure_is_reported_unshrunk_if_triage_breaks(step, monkeypatch):
     def broken(*arguments):
         raise MemoryError
 
-    monkeypatch.setattr(f"softfuzz.triage.faults.{step}", broken)
+    monkeypatch.setattr(f"softfuzz.triage.sorting.{step}", broken)
     (finding,) = softfuzz.check("naive", dtype="float32", max_n=4).findings
     assert finding.kind == "nonfinite"
     assert "not shrunk" in finding.remedy
@@ -102,7 +128,7 @@ def test_diagnosis_of_a_tall_batch_builds_no_huge_probe():
         sizes.append(x.size)
         return SOFTMAX(x) * (np.arange(len(x)) < 65535)[:, None]
 
-    (finding,) = softfuzz.check(tall, dtype="float32", max_n=128).findings
+    (finding,) = softfuzz.check(tall, dtype="float32", max_n=33).findings
     assert len(finding.inputs[0]) == 65536
     assert max(sizes) <= 2**21
 

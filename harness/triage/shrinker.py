@@ -15,9 +15,10 @@ from .workbench import Workbench
 # Effort is counted, not timed, so that a slow machine gives the same result.
 MOST_CALLS = 1200
 MOST_ELEMENTS = 2**23
+ROWS_FOR_DIAGNOSIS = 120  # are left over under --quick
 
 
-class Best:
+class Shrinker:
     def __init__(
         self, bench: Workbench, trial: Trial, kind: str, fit: Callable[[Case], Case]
     ) -> None:
@@ -38,6 +39,8 @@ class Best:
     def offer(self, candidate: Case) -> bool:
         """Adopt the candidate if it is simpler and still fails."""
         if self.calls > MOST_CALLS or self.elements > MOST_ELEMENTS:
+            return False
+        if self.bench.rows_left < ROWS_FOR_DIAGNOSIS:
             return False
         candidate = self.fit(candidate)
         simpler = complexity(self.space, candidate)

@@ -1,4 +1,4 @@
-"""Changes that take one trigger out of a case. The one that makes it pass points to the cause."""
+"""Changes that each take one possible trigger out of a case's values or strides."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,11 +7,14 @@ import numpy as np
 
 from ..core.dtypes import Array, wide
 from ..ops.case import Case
+from ..ops.op import Op
+from ..ops.roles import Cotangent, Mask, Values, Weights
 from ..search.space import Space
 
-Cure = Callable[[Space, Case], Case]
+Intervention = Callable[[Space, Case], Case]
 NARROW_GAP = 4.0
 DEEP_GAP = 2000.0  # exp of minus this is 0 in every dtype
+SMALL, LARGE = 2.0**-20, 16.0  # an ordinary cotangent lies between these
 
 
 def peaks(space: Space, case: Case) -> Array:
@@ -37,7 +40,7 @@ def without_infinite_rows(space: Space, case: Case) -> Case:
 
 
 def _keep(case: Case, where: Array | bool) -> Case:
-    masks = {name: array for name, array in case.arrays.items() if array.dtype == bool}
+    masks = {name: case[name] for name, role in case.roles.items() if isinstance(role, Mask)}
     return case.with_arrays(
         **{name: (a.reshape(-1, case.n) | where).reshape(a.shape) for name, a in masks.items()}
     )
@@ -77,13 +80,21 @@ def narrowed(space: Space, case: Case) -> Case:
     return space.with_logits(case, np.where(np.isinf(x), x, x.clip(peak - gap, peak + gap)))
 
 
+def averaged(op: Op) -> list[str]:
+    """The arguments whose entries are mixed into the output, such as attention's v."""
+    ends = {axes[-1:] for axes in (op.forward or op).signature.returns.values() if "rows" in axes}
+    return [
+        n for n, role in op.roles.items() if isinstance(role, Values) and role.axes[-1:] in ends
+    ]
+
+
 def calmed(space: Space, case: Case) -> Case:
-    """Cotangents of ordinary size."""
-    for name, role in list(case.roles.items())[1:]:
-        if not role.dtype and not role.limited and name not in ("k", "W"):
+    """Cotangents, weights and the values that are averaged, at an ordinary size."""
+    for name, role in case.roles.items():
+        if isinstance(role, Cotangent | Weights) or name in averaged(space.op):
             values = wide(case[name])
             size = np.abs(values).max(axis=-1, keepdims=True) if values.ndim > 1 else np.abs(values)
-            odd = (size > 16) | ((size > 0) & (size < 2.0**-20))
+            odd = (size > LARGE) | ((size > 0) & (size < SMALL))
             case = case.with_arrays(**{name: space.format.round(values / np.where(odd, size, 1))})
     return case
 
@@ -95,6 +106,23 @@ def in_range(space: Space, case: Case) -> Case:
 
 def ordinary(space: Space, case: Case) -> Case:
     """Every trigger among the values taken out."""
-    for cure in (without_nan, without_infinite_rows, unmasked, in_range):
-        case = cure(space, case)
+    for change in (without_nan, without_infinite_rows, unmasked, in_range):
+        case = change(space, case)
     return case
+
+
+def moved(space: Space, case: Case, change: Intervention) -> Case | None:
+    """The changed case; None if it had no such trigger, and was at most written another way."""
+    changed = change(space, case)
+    if change in (contiguous, calmed):
+        return None if changed.same_as(case) else changed
+    before, after = (space.op.visible(each) for each in (case, changed))
+    rewritten = space.op.visible(space.with_logits(case, space.op.logits(case)))
+    same = (np.array_equal(each, after, equal_nan=True) for each in (before, rewritten))
+    return None if any(same) and not _hides_a_special(space, case, changed) else changed
+
+
+def _hides_a_special(space: Space, case: Case, changed: Case) -> bool:
+    """Whether the change took out a NaN or an infinity that lay under a mask."""
+    before, after = (np.isfinite(space.op.logits(each)).sum() for each in (case, changed))
+    return bool(after > before)

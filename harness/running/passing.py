@@ -1,0 +1,163 @@
+"""The loosest options under which a failing cell passes.
+
+The failures at hand choose the options, and then a whole search under them has to pass.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..core.dtypes import FORMATS
+from ..core.errors import UnsupportedError, UsageError
+from ..core.records import Cell, Finding
+from ..core.settings import OPTIONS
+from ..judging.judge import Judge
+from ..ops.case import Case
+from ..search.failures import SHORT
+from ..search.hunt import Hunt
+from ..search.space import LONGEST_SQUARE, Space
+from ..search.trial import Bench
+from ..triage import triggers
+from ..triage.describe import restored
+from .job import Task
+
+# Runs a task's search up to its first failure, and tells whether the cell passed.
+Search = Callable[[Task], tuple[bool, Hunt]]
+Options = tuple[str, ...]  # each as the command line takes it, such as "--max-abs 50"
+
+MOST_SEARCHES = 4
+SLOW_SECONDS = 30.0  # a kernel that took longer is not worth a second search
+# Under 5, a limit on the logits leaves no kernel worth having.
+ROUND_SIZES = tuple(
+    float(f"{digit}e{power}")
+    for power in (300, 100, 38, 37, 30, 20, 15, 12, *range(9, -1, -1))
+    for digit in (7, 5, 3, 2, 1)
+    if (digit == 1 or power < 5) and digit * 10**power >= 5
+)
+
+
+def passing_options(task: Task, hunt: Hunt, cell: Cell, search: Search) -> str:
+    """Empty if there are none, or if a search to prove them would cost too much."""
+    settings, findings = task.spec.settings, cell.findings
+    if cell.verdict != "fail" or cell.recorded:
+        return ""
+    if settings.quick or settings.time or hunt.bench.caller.stopped:
+        return ""
+    erratic = any(each.before or each.inside or not each.repeatable for each in findings)
+    if erratic or hunt.failed_calls["timeout"] or hunt.kernel_seconds > SLOW_SECONDS:
+        return ""
+    chooser = _Chooser(task, hunt, findings)
+    cases = [restored(hunt.bench.space.op, each.arguments) for each in findings] + _cases(hunt)
+    options: Options | None = tuple(dict.fromkeys(o for each in findings for o in each.hints))
+    searched = 0
+    for _ in range(MOST_SEARCHES):
+        options = chooser.passing(options or (), cases)
+        # A search that ends early is cheap, so several may fail before one is run to its end.
+        if not options or searched > hunt.answered / 2:
+            break
+        try:
+            passed, again = search(_with(task, options))
+        except (UsageError, UnsupportedError):
+            break
+        if passed:
+            return " ".join(options)
+        cases, searched = _cases(again) + cases, searched + again.answered
+        if not again.new:
+            break
+    return ""
+
+
+def _cases(hunt: Hunt) -> list[Case]:
+    """The batches on which it failed, smallest first."""
+    failures = (*hunt.new.values(), *hunt.known.values())
+    return sorted({id(each.case): each.case for each in failures}.values(), key=lambda c: c.size)
+
+
+def _with(task: Task, options: Options) -> Task:
+    spec, op = task.spec, task.spec.op
+    changes: dict[str, Any] = {}
+    params = dict(spec.settings.params)
+    for option in options:
+        flag, _, value = option.partition(" ")
+        if flag == "--param":
+            params.update(OPTIONS["params"].reader(flag, [value]))
+            changes["params"] = tuple(sorted(params.items()))
+        else:
+            name = flag.removeprefix("--").replace("-", "_")
+            changes[name] = OPTIONS[name].reader(flag, value or True)
+        op = value if flag == "--op" else op
+    return Task.of(task.name, spec.target, op, spec.dtype, replace(spec.settings, **changes))
+
+
+class _Chooser:
+    def __init__(self, task: Task, hunt: Hunt, findings: Sequence[Finding]) -> None:
+        self.task, self.caller, self.findings = task, hunt.bench.caller, findings
+
+    def passing(self, options: Options, cases: Sequence[Case]) -> Options | None:
+        """These options, and as few more as it takes for the cases to pass."""
+        needing: list[Case] = []
+        for case in cases:
+            if not self._passes(options, [case]):
+                tighter = self._tighter(options, case)
+                if (found := next((o for o in tighter if self._passes(o, [case])), None)) is None:
+                    return None
+                options = found
+                needing.append(case)
+        for option in options if needing else ():  # a later one may do its work too
+            others = tuple(each for each in options if each != option)
+            if others and self._passes(others, [*needing, *cases]):
+                options = others
+        return options
+
+    def _passes(self, options: Options, cases: Iterable[Case]) -> bool:
+        try:
+            task = _with(self.task, options)
+            op, format, settings = task.op, task.spec.format, task.spec.settings
+            space = Space.of(op, format, settings, self.caller.kernel.traits)
+        except UsageError:  # they do not go together
+            return False
+        bench = Bench(self.caller, space, Judge(op, format, settings.grade, settings.inside))
+        fair = (case for case in cases if not space.square or case.n <= LONGEST_SQUARE)
+        return not any(bench.attempt(space.fit(case), fresh=False).faults for case in fair)
+
+    def _tighter(self, options: Options, case: Case) -> Iterator[Options]:
+        """Each with one option more, or one limit lower; the least restrictive first."""
+        yield from ((*options, switch) for switch in self._switches() if switch not in options)
+        for flag, values in self._limits(case).items():
+            others = tuple(each for each in options if not each.startswith(f"{flag} "))
+            now = min((float(each.split()[1]) for each in set(options) - set(others)), default=None)
+            lower = [(*others, f"{flag} {each}") for each in values if not now or float(each) < now]
+            if lower and self._passes(lower[-1], [case]):
+                yield from lower
+
+    def _switches(self) -> list[str]:
+        removing = {trigger for each in self.findings for trigger in each.triggers}
+        kinds, grade = {each.kind for each in self.findings}, self.task.spec.settings.grade
+        wanted = {
+            "--grade stable": grade == "accurate",
+            "--grade fused": grade != "fused" and triggers.OFFSET in removing,
+            "--square": triggers.NOT_SQUARE in removing,
+            "--in-place": "mutated-input" in kinds,
+            "--no-nan": True,
+            "--no-masks": True,
+        }
+        return [switch for switch, applies in wanted.items() if applies]
+
+    def _limits(self, case: Case) -> dict[str, list[str]]:
+        """For each limit that the findings point to, its values, loosest first."""
+        findings, limits = self.findings, {}
+        if sizes := [each.magnitude_onset for each in findings if each.magnitude_onset]:
+            below = (size for size in ROUND_SIZES if size < min(sizes))
+            limits["--max-abs"] = list(map(FORMATS["float64"].shortest, below))
+        onsets = [each.onset for each in findings if each.onset]
+        if onsets or sizes:  # a sum of exponentials overflows sooner on a long row
+            limits["--max-n"] = _lengths(min([*onsets, case.n]), SHORT)
+        if any(triggers.BATCH in each.triggers for each in findings):
+            limits["--max-rows"] = _lengths(case.rows, 1)
+        return limits
+
+
+def _lengths(failing: int, least: int) -> list[str]:
+    """One less than a size that fails, and then the powers of two below that."""
+    powers = (2**power for power in reversed(range((failing - 1).bit_length())))
+    return [str(size) for size in dict.fromkeys((failing - 1, *powers)) if size >= least]

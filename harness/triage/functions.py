@@ -1,0 +1,133 @@
+"""Recognise a kernel that is sound, but computes the op with other parameters, or another op."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..core.dtypes import Array
+from ..core.errors import UsageError
+from ..judging.judge import Judge
+from ..ops import OPS
+from ..ops.op import Op
+from ..search.trial import Trial
+from .models import SHORTEST_CONSTANT
+from .probes import Probes
+
+# The parameters that are fitted, each with values to start from.
+STARTS = {
+    "temperature": (0.05, 0.3, 0.8, 1.3, 3.0, 20.0),
+    "scale": (0.01, 0.05, 0.15, 0.5, 1.5),
+    "softcap": (3.0, 20.0, 100.0),
+    "label_smoothing": (0.1,),
+    "z_loss": (1e-4, 1e-2),
+}
+NEWTON_STEPS, NUDGE = 8, 1e-5
+FITTED_ON, FEWEST_WRONG = 4, 3  # probes
+CLOSER = 4  # times, than to the op as it was given
+MODERATE = 60.0  # on logits up to this, a kernel is unlikely to have a second fault
+
+
+def other_function(judge: Judge, probes: Probes) -> tuple[str, ...]:
+    """The options under which the kernel is right on all probes of moderate size."""
+    op = judge.op
+    forward = op.forward or op
+    if forward.name not in OPS or OPS[forward.name].formula is not forward.formula:
+        return ()  # the user's own formula has no parameters of ours
+    trials = [each for each in (probes.failure, *probes.at_shape) if _moderate(op, each)]
+    wrong = [each for each in trials if each.wrong]
+    if len(wrong) < FEWEST_WRONG:
+        return ()
+
+    error = max(each.measure.error.max() for each in wrong if each.measure)
+
+    def fits(other: Op | None) -> bool:
+        """A wider budget alone does not make it fit."""
+        if other is None:
+            return False
+        strict = replace(judge, op=other)
+        measures = (strict.measure(each.case, each.outcome.values, "screen") for each in trials)
+        return all(each.used.max() <= 1 and each.error.max() <= error / CLOSER for each in measures)
+
+    for other in _siblings(op):
+        if fits(other):
+            return (f"--op {other.name}",)
+    for params in _masks(op, probes.failure):
+        if fits(_given(op, params)):
+            return _options(params)
+    for name in (name for name in STARTS if name in op.defaults):
+        value = _fitted(judge, name, wrong[-FITTED_ON:])
+        present = (op.defaults | dict(op.params))[name]
+        if name == "scale" and not present:
+            present = probes.failure.case.sizes["d"] ** -0.5
+        if value is None or (present and abs(value / present - 1) < SHORTEST_CONSTANT):
+            continue
+        for short in dict.fromkeys(float(f"{value:.{digits}g}") for digits in range(1, 18)):
+            if fits(_given(op, {name: short})):
+                return _options({name: short})
+    return ()
+
+
+def _options(params: dict[str, Any]) -> tuple[str, ...]:
+    pairs = params.items()
+    return tuple(
+        "--causal" if name == "causal" else f"--param {name}={each}" for name, each in pairs
+    )
+
+
+def _moderate(op: Op, trial: Trial) -> bool:
+    return bool((np.abs(op.logits(trial.case)) <= MODERATE).all())
+
+
+def _given(op: Op, params: dict[str, Any]) -> Op | None:
+    try:
+        return op.given({**op.params, **params})
+    except UsageError:
+        return None
+
+
+def _siblings(op: Op) -> Iterator[Op]:
+    """The other ops with the same arguments and shapes."""
+    shapes = [*op.signature.returns.values()]
+    for other in OPS.values():
+        alike = [*other.roles] == [*op.roles] and [*other.signature.returns.values()] == shapes
+        if alike and other.name != op.name and op.params.keys() <= other.defaults.keys():
+            yield other.given(op.params)
+
+
+def _masks(op: Op, failure: Trial) -> Iterator[dict[str, Any]]:
+    """The other causal masks. A shrunk case has one key more than a window that it exceeds."""
+    if "causal" not in op.defaults:
+        return
+    causal = {} if op.params.get("causal") else {"causal": True}
+    if causal:
+        yield causal
+    for align in ("top-left", "bottom-right"):
+        yield causal | {"align": align}
+    for window in (max(failure.case.rows, failure.case.n) - 1, op.params.get("window", 0) + 1):
+        if window > 1 and not causal:
+            yield {"window": window}
+
+
+def _fitted(judge: Judge, name: str, trials: Sequence[Trial]) -> float | None:
+    """By least squares, with Newton's method on the parameter's logarithm."""
+
+    def misses(value: float) -> Array:
+        other = replace(judge, op=judge.op.given({**judge.op.params, name: value}))
+        measures = (other.measure(each.case, each.outcome.values, "screen") for each in trials)
+        return np.concatenate([(each.true - each.got).ravel() for each in measures])
+
+    def size(miss: Array) -> float:
+        return float(np.nan_to_num(miss @ miss, nan=np.inf))
+
+    value, miss = min(((each, misses(each)) for each in STARTS[name]), key=lambda e: size(e[1]))
+    for _ in range(NEWTON_STEPS):
+        slope = (misses(value * (1 + NUDGE)) - miss) / NUDGE
+        step = -float(slope @ miss) / (float(slope @ slope) or math.inf)
+        if not math.isfinite(step):
+            return None
+        value *= math.exp(min(max(step, -1), 1))
+        miss = misses(value)
+    return value if name != "label_smoothing" or value <= 1 else None

@@ -1,0 +1,332 @@
+"""Small executable models of the mistakes behind each cause."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..core.dtypes import FORMATS, Array, Format, is_float, wide
+from ..core.signatures import Shape
+from ..formula.bounded import Arithmetic
+from ..formula.precision import Precision
+from ..ops.case import Case
+from ..ops.op import Op
+from ..oracle.plain import Plain
+from ..search.failures import SHORT
+from .cores import Core, Step, peak, rounded_to, same, total
+
+LOG2_E = math.log2(math.e)
+TF32 = Format("tf32", 11, 127)
+HALVES = (FORMATS["float16"], FORMATS["bfloat16"])
+PARTIAL_SUMS = (1, 8, 64, 512)  # terms that may be added soundly before a narrow sum takes them
+COARSEST_EXP = 0.03  # relative; an exp that is built from the bits of a float is this far off
+SHORTEST_CONSTANT = 5e-3  # relative; log2(e) as 1.44 is within this
+
+
+@dataclass(frozen=True)
+class Model:
+    cause: str
+    mistake: str  # completes "as if"; empty if the cause says it all
+    core: Core
+    # Its errors are rounding noise, of which it predicts the size and not each value.
+    noisy: bool = False
+    arguments: Step = same  # what becomes of each one
+    alone: bool = True  # if not, it makes a second mistake, which is a finding of its own
+
+    @property
+    def sentence(self) -> str:
+        verb = "errs as much" if self.noisy else "behaves"
+        return f"It {verb} as if {self.mistake}." if self.mistake else ""
+
+    def predict(self, op: Op, format: Format, case: Case) -> Array:
+        """Every output value, in one flat array."""
+        arrays = {
+            name: self.arguments(wide(array)) if is_float(array) else array
+            for name, array in case.arrays.items()
+        }
+        arithmetic = Arithmetic(Plain, Precision.of(format), core=self.core)
+        outputs = [np.ravel(each.value.rough) for each in op.evaluate(arithmetic, arrays)]
+        return wide(format.round(np.concatenate(outputs)))
+
+
+@dataclass(frozen=True)
+class Family:
+    """A model with one positive constant, which is fitted."""
+
+    model: Callable[[float], Model]
+    mildest: float
+    harshest: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a failure depends on, which rules some models out."""
+
+    values: bool  # it passes on ordinary values
+    size: bool  # it passes at some other size
+    onset: float | None  # the least size of logit at which it fails
+
+
+def fixed_models(op: Op, format: Format, shape: Shape, evidence: Evidence) -> Iterator[Model]:
+    """Those with no constant to fit. Of two that predict as well, the earlier is named."""
+    sound, n = Core(work=rounded_to(format.accumulator)), shape[-1]
+    yield from _narrow_sums(sound, max(shape) if op.pooled else n)
+    if evidence.values:
+        works = [rounded_to(each) for each in dict.fromkeys((format.accumulator, format))]
+        for work in (*works, same):
+            unshifted = replace(_in_range_of(work), shift=_no_shift)
+            yield Model("no-shift", "", unshifted)
+            yield Model("no-shift", "", replace(unshifted, absorbed=same))
+        for work in works:
+            yield from _through_logs(sound, work)
+            yield from _shifts(work, n)
+    if evidence.size:
+        yield from _blocks(sound, n)
+    yield from _low_precision(sound, op, format)
+
+
+def _no_shift(x: Array) -> Array:
+    return np.zeros_like(x[..., :1])
+
+
+def _in_range_of(work: Step) -> Core:
+    """Its exponentials overflow and underflow, but it has no other rounding to be known by."""
+    return Core(exp=_after(work, np.exp), total=_after(work, total))
+
+
+def _shifts(work: Step, n: int) -> Iterator[Model]:
+    core = _in_range_of(work)
+    shifts: dict[str, Step] = {
+        "a maximum that starts at 0": lambda x: np.maximum(peak(x), 0),
+        "the row's mean": lambda x: total(x) / x.shape[-1],
+        "the row's first logit": lambda x: x[..., :1],
+        "the row's last logit": lambda x: x[..., -1:],
+        "the row's minimum": lambda x: -peak(-np.where(np.isinf(x), np.inf, x)),
+        "the row's largest absolute value": lambda x: peak(np.abs(np.where(np.isinf(x), 0, x))),
+        "the size of the row's maximum": lambda x: np.abs(peak(x)),
+        "minus the row's maximum": lambda x: -peak(x),
+        "the maximum of the whole batch": lambda x: peak(x.reshape(1, -1)) + _no_shift(x),
+        "the maximum of the first row": lambda x: peak(x).flat[0] + _no_shift(x),
+    }
+    if n <= SHORT:  # if it takes a long row to show, it is a mistake at the edge of a block
+        shifts["a maximum without the last logit"] = lambda x: peak(x[..., :-1])
+        shifts["a maximum without the first logit"] = lambda x: peak(x[..., 1:])
+    for name, shift in shifts.items():
+        yield Model("wrong-shift", f"the shift is {name}", replace(core, shift=shift))
+    for half in HALVES:
+        narrow = replace(core, shift=_after(rounded_to(half), peak))
+        yield Model("wrong-shift", f"the shift is rounded to {half.name}", narrow)
+    scale = float(work(np.array(LOG2_E)))
+    fused = Core(
+        load=lambda x: x * scale,
+        shift=_after(work, peak),
+        exp=_after(work, np.exp2),
+        total=lambda e: np.where(total(e) == 0, 1, total(e)),  # as FlashAttention guards it
+    )
+    mistake = "a fused multiply-add leaves the maximum's exponent above 0, as the shift is rounded"
+    yield Model("wrong-shift", mistake, fused)
+
+
+def _after(second: Step, first: Step) -> Step:
+    return lambda x: second(first(x))
+
+
+def _through_logs(core: Core, rounded: Step) -> Iterator[Model]:
+    yield Model("offset-absorption", "", replace(core, absorbed=rounded), noisy=True)
+    # Hardware that flushes subnormal values loses a probability sooner.
+    flushed = _after(_cut_off(FORMATS["float32"].tiny), rounded)
+    for stored, skips in itertools.product((rounded, flushed), (False, True)):
+        logged = replace(core, before_log=stored, skips_zeros=skips)
+        yield Model("log-of-softmax", "", logged)
+
+
+def _narrow_sums(core: Core, n: int) -> Iterator[Model]:
+    """A short sum has so few roundings that each can be predicted."""
+    for half in HALVES:
+        sums = [
+            _after(rounded_to(half), total),
+            *(_in_order(half, k) for k in PARTIAL_SUMS if k < n or k == 1),
+        ]
+        cores = [replace(core, squared_total=rounded_to(half))]
+        for narrow in sums:
+            cores.append(replace(core, total=narrow, other_sums=narrow))
+            cores += [replace(core, total=narrow), replace(core, other_sums=narrow)]
+        for each in cores:
+            yield Model("narrow-accumulator", f"a sum is held in {half.name}", each, n > SHORT)
+
+
+def _in_order(format: Format, at_once: int) -> Step:
+    def add(terms: Array) -> Array:
+        partial = np.add.reduceat(terms, np.arange(0, terms.shape[-1], at_once), axis=-1)
+        return wide(np.add.accumulate(format.round(partial), axis=-1)[..., -1:])
+
+    return add
+
+
+def _blocks(core: Core, n: int) -> Iterator[Model]:
+    """Mistakes at the edge of a block, in rows of n."""
+    sizes = [2**power for power in range(1, max(n.bit_length(), 10) + 1)]
+    inner = [size for size in sizes if size < n]
+    # Shrinking ends one past a limit, whatever that is.
+    for kept in sorted({n - 1, *inner[-1:], *(n - n % size for size in sizes)} - {n})[::-1]:
+        yield from _tail(core, kept)
+    for size in dict.fromkeys([n - 1, *inner[::-1]] if n > 2 else []):
+        yield from _unjoined(core, size)
+    for extra in sorted({-n % size for size in sizes} - {0}):
+        yield _padded(core, extra, 0.0)
+
+
+def _tail(core: Core, kept: int) -> Iterator[Model]:
+    def head(x: Array) -> Array:
+        return x[..., :kept]
+
+    def wrapped(x: Array) -> Array:
+        return x[..., np.arange(x.shape[-1]) % kept]
+
+    tail, summed = f"the columns from {kept} on", _after(total, head)
+    cores = [
+        (f"the sum leaves out {tail}", replace(core, total=summed)),
+        (f"the sums leave out {tail}", replace(core, total=summed, other_sums=summed)),
+        (f"a sum leaves out {tail}", replace(core, other_sums=summed)),
+        (f"the maximum and the sum leave out {tail}", replace(core, summed=head)),
+    ]
+    if kept > 1:
+        cores.append((f"the maximum leaves out {tail}", replace(core, shift=_after(peak, head))))
+        cores.append((f"a column's index wraps at {kept}", replace(core, load=wrapped)))
+    return (Model("size-boundary", *each) for each in cores)
+
+
+def _unjoined(core: Core, size: int) -> Iterator[Model]:
+    def by_block(reduce: np.ufunc, running: bool = False) -> Step:
+        def step(x: Array) -> Array:
+            parts = reduce.reduceat(x, np.arange(0, x.shape[-1], size), axis=-1)
+            parts = reduce.accumulate(parts, axis=-1) if running else parts
+            return np.where(np.isinf(parts), 0, parts)[..., np.arange(x.shape[-1]) // size]
+
+        return step
+
+    unscaled = f"blocks of {size} are joined without a rescale"
+    for shift in (by_block(np.maximum, running=True), by_block(np.maximum)):
+        yield Model("size-boundary", unscaled, replace(core, term_shift=shift))
+        yield Model("size-boundary", unscaled, replace(core, shift=shift))
+    alone = replace(core, shift=by_block(np.maximum), total=by_block(np.add))
+    yield Model("size-boundary", f"each block of {size} is normalised by itself", alone)
+
+
+def _padded(core: Core, extra: int, fill: float) -> Model:
+    def pad(x: Array) -> Array:
+        return np.concatenate([x, np.full((*x.shape[:-1], extra), fill)], axis=-1)
+
+    mistake = f"the row is padded with {'a finite value' if fill else 0}"
+    return Model("size-boundary", mistake, replace(core, summed=pad))
+
+
+def _low_precision(core: Core, op: Op, format: Format) -> Iterator[Model]:
+    def noisy(mistake: str, core: Core, arguments: Step = same) -> Model:
+        return Model("low-precision", mistake, core, True, arguments)
+
+    if not op.signature.by_rows and format.name == "float32":
+        products = "the operands of a matrix product keep 11 bits, as under TF32"
+        yield noisy(products, core, rounded_to(TF32))
+    for narrow in (FORMATS["float32"], *HALVES):
+        rounded, name = rounded_to(narrow), narrow.name
+        yield noisy(f"the steps are in {name}", replace(core, work=rounded), rounded)
+        yield noisy(f"the logits are rounded to {name}", replace(core, load=rounded))
+        yield noisy(
+            f"exp is in {name}", replace(core, exp=_after(rounded, _after(np.exp, rounded)))
+        )
+        yield noisy(f"the exponentials are {name}", replace(core, exp=_after(rounded, np.exp)))
+        in_log = replace(core, log=_after(rounded, _after(np.log, rounded)))
+        yield noisy(f"log is in {name}", in_log)
+        stored = replace(core, probability=rounded, log_probability=rounded)
+        yield noisy(f"the result is rounded to {name}", stored)
+    single = _after(rounded_to(FORMATS["float32"]), total)
+    yield noisy("a sum is in float32", replace(core, total=single, other_sums=single))
+    for work in dict.fromkeys((format.accumulator, format)):
+        for scale in (LOG2_E, 8.0):  # for exp2; and a product of 64 channels, before its scale
+            mistake = f"the logits are scaled in {work.name} before the shift"
+            yield noisy(mistake, replace(core, load=_scaled_first(work, scale)))
+    yield noisy("exp builds its exponent from bits, which wrap", replace(core, exp=_wrapping_exp))
+    error = COARSEST_EXP
+    while error > format.unit:
+        yield noisy(f"exp is off by about {error:.0e}", replace(core, exp=_coarse_exp(error)))
+        error /= 3
+
+
+def _scaled_first(format: Format, scale: float) -> Step:
+    return lambda x: wide(format.round(x * scale)) / scale
+
+
+def _coarse_exp(error: float) -> Step:
+    """Off by this share in one direction or the other, as if at random; but exact at 0."""
+    return lambda x: np.exp(x) * (1 + error * np.sign(np.sin(1e3 * x.clip(-1e3, 1e3))))
+
+
+def _wrapping_exp(x: Array) -> Array:
+    """2^k is put together as a float32, with no check that k is in its range."""
+    power = np.maximum(x * LOG2_E, -(2**30))
+    whole = np.rint(power)
+    return np.asarray(np.exp2(power - whole) * ((whole.astype(np.int32) + 127) << 23).view("f4"))
+
+
+def _cut_off(least: float) -> Step:
+    return lambda x: np.where(x < least, 0, x)
+
+
+def families(format: Format, n: int, evidence: Evidence) -> Iterator[Family]:
+    core, largest = Core(work=rounded_to(format.accumulator)), format.largest
+
+    def clip(mistake: str, **steps: Any) -> Model:
+        return Model("epsilon-or-clip", mistake, replace(core, **steps))
+
+    def unshifted(epsilon: float) -> Core:
+        return replace(core, shift=_no_shift, total=lambda e: total(e) + epsilon)
+
+    def floor(work: Format) -> Family:
+        def model(depth: float) -> Model:
+            floored = replace(
+                _in_range_of(rounded_to(work)), shift=lambda x: np.maximum(peak(x), -depth)
+            )
+            return Model("wrong-shift", "the maximum starts at 0 or at a finite floor", floored)
+
+        return Family(model, largest, format.unit)
+
+    if evidence.values:
+        yield from map(floor, dict.fromkeys((format.accumulator, format)))
+    epsilons: list[Callable[[float], Model]] = [
+        lambda c: clip(f"about {c:.0e} is added to the sum", total=lambda e: total(e) + c),
+        lambda c: clip(f"about {c:.0e} is added to p before its log", before_log=lambda p: p + c),
+        lambda c: clip("p is clipped before its log", before_log=lambda p: np.maximum(p, c)),
+        lambda c: clip("small probabilities are raised", probability=lambda p: np.maximum(p, c)),
+        lambda c: clip(f"about {c:.0e} is added to p", probability=lambda p: p + c),
+        lambda c: clip("exp has a floor", exp=lambda x: np.maximum(np.exp(x), c)),
+        lambda c: clip(f"about {c:.0e} is added to each exp", exp=lambda x: np.exp(x) + c),
+        lambda c: clip("small outputs become 0", probability=_cut_off(c)),
+        lambda c: clip("small exponentials become 0", exp=_after(_cut_off(c), np.exp)),
+    ]
+    epsilons.append(lambda c: replace(epsilons[0](c), core=unshifted(c), alone=False))
+    yield from (Family(model, FORMATS["float64"].tiny, 0.1) for model in epsilons)
+    bounds: list[Callable[[float], Model]] = [
+        lambda c: clip("the logits are clipped", load=lambda x: x.clip(-c, c)),
+        lambda c: clip("high logits are clipped", load=lambda x: np.minimum(x, c)),
+        lambda c: clip("low logits are clipped", load=lambda x: np.maximum(x, -c)),
+        lambda c: clip("the gaps are clipped", load=lambda x: np.maximum(x, peak(x) - c)),
+        lambda c: clip("log p is clipped", log_probability=lambda y: np.maximum(y, -c)),
+    ]
+    if evidence.values:
+        yield from (Family(model, largest, 1.0) for model in bounds)
+    if evidence.values and evidence.size:
+        yield Family(lambda depth: _padded(core, -n % 8 or 8, -depth), largest, 1.0)
+    for sign in (1, -1):
+        yield Family(_short_constant(core, sign), format.unit / 8, SHORTEST_CONSTANT)
+
+
+def _short_constant(core: Core, sign: int) -> Callable[[float], Model]:
+    def model(error: float) -> Model:
+        short = replace(core, exp=lambda x: np.exp(x * (1 + sign * error)))
+        return Model("low-precision", f"a constant in exp is off by about {error:.0e}", short)
+
+    return model

@@ -1,0 +1,83 @@
+"""Mistakes of indexing, such as unwritten rows. They predict that it matters where a value is."""
+
+import itertools
+
+import numpy as np
+
+from ..core.dtypes import Array
+from ..ops.case import Case
+from ..search.trial import Trial, gross
+from .rounding import plain_sides
+from .triggers import passes_at
+from .workbench import Workbench
+
+WITH_A_TAIL = 259  # entries: some whole blocks of any usual size, and a few more
+NEGLIGIBLE = -30.0  # a logit that adds nothing to the sum, yet is no mask
+SETTLED = 0.9  # of the positions are wrong both times or neither; the rest may be right by luck
+
+
+def safe_size(bench: Workbench, case: Case, axis: str) -> int | None:
+    """Another size along the axis at which the case passes, as round a one as can be found."""
+    size = case.sizes.get(axis, 1)
+    sizes = (other for other in (8, 64, 1024, size - 1) if 1 < other != size)
+    return next((other for other in sizes if passes_at(bench, case, axis, other)), None)
+
+
+def misplaced(bench: Workbench, case: Case) -> str:
+    """How the kernel mistakes positions at the size of this case, if it does."""
+    for axis, name in (("rows", "rows"), ("n", "columns")):
+        # A short case may be all tail.
+        for size in dict.fromkeys((case.sizes[axis], max(case.sizes[axis], WITH_A_TAIL))):
+            if not bench.holds(*{"rows": case.rows, "n": case.n, axis: size}.values()):
+                continue
+            sized = bench.space.fit(case.resize(axis, size))
+            if sized.sizes[axis] == 1:
+                continue
+            first = _first_spoilt(bench, sized, axis)
+            if first is not None:
+                return f"{name} from {first} on, of {sized.sizes[axis]}, are unwritten or misplaced"
+            if axis == "n" and _depends_on_place(bench, sized):
+                return "some columns are not counted as the others are"
+    return ""
+
+
+def _run(bench: Workbench, case: Case, x: Array) -> Trial:
+    space = bench.space
+    return bench.attempt(space.fit(plain_sides(space, space.with_logits(case, x))))
+
+
+def _first_spoilt(bench: Workbench, case: Case, axis: str) -> int | None:
+    """If the same outputs are far off on any ordinary logits, and others are right: the first."""
+    op, rng = bench.space.op, np.random.default_rng(0)
+    axes = next(iter(op.signature.returns.values()))
+    if axis not in axes:
+        return None
+    spoilt = []
+    for _ in range(2):
+        trial = _run(bench, case, 2 * rng.standard_normal(op.logits(case).shape))
+        if trial.measure is None or not trial.wrong:
+            return None
+        shape = trial.outcome.values[0].shape
+        used = (trial.measure.error / trial.measure.budget).ravel()[: np.prod(shape)].reshape(shape)
+        spoilt.append(np.moveaxis(used, axes.index(axis), 0).reshape(case.sizes[axis], -1).max(1))
+    worst, least = np.maximum(*spoilt), np.minimum(*spoilt)
+    always, never = least > 1, worst <= 1
+    far = worst.max() > gross(bench.space.format)
+    if far and always.any() and never.any() and (always | never).mean() > SETTLED:
+        return int(always.argmax())
+    return None
+
+
+def _depends_on_place(bench: Workbench, case: Case) -> bool:
+    """Whether a row with its mass in two columns is far off or not, by which those are."""
+    shape = bench.space.op.logits(case).shape
+    n, far = shape[1], set()
+    for higher, lower in itertools.permutations(sorted({0, 1, n // 2, n - 1}), 2):
+        x = np.full(shape, NEGLIGIBLE)
+        x[:, higher], x[:, lower] = 1, 0
+        trial = _run(bench, case, x)
+        if trial.measure is not None:
+            far.add(trial.wrong > gross(bench.space.format))
+        if len(far) == 2:
+            return True
+    return False

@@ -1,0 +1,174 @@
+"""Run one fixed set of interventions on a failure. Those that remove it are its triggers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ..core.dtypes import Array
+from ..ops.case import Case
+from ..search.failures import SHORT
+from ..search.onsets import first_failing
+from ..search.trial import Trial, gross
+from . import interventions
+from .interventions import DEEP_GAP, Intervention
+from .workbench import Workbench
+
+# Each completes "it goes away when".
+EARLIER_CALL = "no other call comes first"
+STRIDES = "the arguments are contiguous"
+NAN = "NaN is taken out"
+INFINITE_ROWS = "each row has a finite maximum"
+MASKS = "the masks are dropped"
+OFFSET = "the row is moved to 0"
+GAPS = "the gaps between logits are narrowed"
+OTHER_ARGUMENTS = "the other arguments are of ordinary size"
+LONG_ROWS = "the row is shortened"
+SHORT_ROWS = "the row is lengthened"
+BATCH = "there is one row"
+NOT_SQUARE = "there are as many queries as keys"
+
+OF_VALUES: dict[str, Intervention] = {
+    NAN: interventions.without_nan,
+    INFINITE_ROWS: interventions.without_infinite_rows,
+    MASKS: interventions.unmasked,
+    OFFSET: interventions.recentred,
+    GAPS: interventions.narrowed,
+    OTHER_ARGUMENTS: interventions.calmed,
+}
+LONG = 4099  # a kernel with a path for short rows has left it by this length
+STEPS_TO_AN_OCTAVE = 2**14  # in the search for the size of logit at which a failure starts
+OCTAVES = (*range(13), 16, 20, 24, 32, 48, 64, 96, 128, 256, 512)
+
+
+def removes(bench: Workbench, case: Case, change: Intervention) -> bool:
+    changed = interventions.moved(bench.space, case, change)
+    return changed is not None and passes(bench, changed)
+
+
+def passes(bench: Workbench, case: Case) -> bool:
+    return bench.attempt(bench.space.fit(case)).sound
+
+
+def passes_at(bench: Workbench, case: Case, axis: str, length: int) -> bool:
+    sizes = {"rows": case.rows, "n": case.n, axis: length}
+    if axis not in case.sizes or axis in bench.space.op.fixed_axes:
+        return False
+    fair = bench.space.extent(axis).allows(length) and bench.holds(sizes["rows"], sizes["n"])
+    return fair and passes(bench, case.resize(axis, length))
+
+
+def triggers(bench: Workbench, trial: Trial, kind: str) -> list[str]:
+    """All but those of length, which `shortest_length` and `longest_length` find."""
+    case, op, found = trial.case, bench.space.op, []
+    if kind == "mutated-input":
+        return []
+    if case.before:
+        return [EARLIER_CALL] if passes(bench, replace(case, before=None)) else []
+    if removes(bench, case, interventions.contiguous):
+        found.append(STRIDES)
+    if op.holds_logits:
+        found += [name for name, change in OF_VALUES.items() if removes(bench, case, change)]
+    elif removes(bench, case, interventions.calmed):
+        found.append(OTHER_ARGUMENTS)
+    if case.rows > 1 and "rows" not in op.fixed_axes and bench.space.rows.allows(1):
+        row = trial.failing_row(op, kind) % case.rows
+        if not bench.space.square and passes(bench, case.take("rows", np.array([row]))):
+            found.append(BATCH)
+    if "causal" in op.defaults and case.rows != case.n:
+        side = max(case.rows, case.n)
+        if passes_at(bench, case, "rows" if case.rows < side else "n", side):
+            found.append(NOT_SQUARE)
+    return found
+
+
+def needs_a_mask(bench: Workbench, case: Case) -> bool:
+    """Whether it passes with any finite logit, however low, in the place of each masked one."""
+    depths = (DEEP_GAP, bench.space.format.largest / 4)
+    return all(passes(bench, interventions.unmasked(bench.space, case, each)) for each in depths)
+
+
+def _fails(bench: Workbench, case: Case) -> bool:
+    trial = bench.attempt(bench.space.fit(case))
+    return trial.known or bool(trial.faults.keys() - {"mutated-input"})
+
+
+def shortest_length(bench: Workbench, case: Case) -> int | None:
+    """The least length at which the case fails at all."""
+    if case.n <= 2 or bench.space.n.only or "n" in bench.space.op.fixed_axes:
+        return None
+
+    def fails(n: int) -> bool:
+        return n == case.n or not passes(bench, case.resize("n", n))
+
+    if not fails(case.n - 1):
+        return case.n
+    powers = (2**power for power in range((case.n - 1).bit_length()))
+    onset = first_failing(fails, [*powers, case.n])
+    return None if bench.exhausted or bench.rows_left < case.rows else onset
+
+
+def longest_length(
+    bench: Workbench, trial: Trial, kind: str, would_fail: Callable[[Trial], bool]
+) -> int | None:
+    """The greatest length at which a plain failure stays, if it is gone on all that are longer.
+
+    A pass counts only where the same mistake `would_fail`.
+    """
+    case, space = trial.case, bench.space
+    far = min(LONG, space.n.most, space.longest)
+    # A faint error is lost in the budget of a longer row.
+    faint = trial.faults[kind].used < gross(space.format)
+    if faint or space.n.only or not space.op.signature.by_rows or case.before:
+        return None
+    if case.n >= far or not bench.holds(case.rows, far):
+        return None
+
+    def clear(n: int) -> bool:
+        """Each column is repeated, so that the row keeps its character."""
+        if n <= case.n:
+            return False
+        longer = bench.attempt(space.fit(case.take("n", np.arange(n) * case.n // n)))
+        return longer.sound and would_fail(longer)
+
+    if not clear(far):
+        return None
+    edges = [2**power + 1 for power in range(far.bit_length() - 1)]
+    first = first_failing(clear, [*edges, far])
+    # A fault of the last block also spares some lengths, but comes back just past them.
+    if first is None or not all(clear(n) for n in (first + 1, 2 * first + 1) if n < far):
+        return None
+    return first - 1 if first > SHORT // 2 else None
+
+
+def magnitude_onset(bench: Workbench, case: Case, found: list[str]) -> float | None:
+    """The least size of logit at which the case fails, as its offset or its gaps grow."""
+    space = bench.space
+    if not {OFFSET, GAPS} & set(found) or {NAN, INFINITE_ROWS} & set(found):
+        return None
+    x, peaks = space.op.logits(case), interventions.peaks(space, case)
+    growing = peaks if OFFSET in found else np.where(np.isfinite(x), x, 0)
+    size = _largest(growing)
+    onset = _largest(space.op.visible(case))
+    if size <= 1:
+        return onset
+
+    def fails(step: int) -> bool:
+        nonlocal onset
+        share = 2.0 ** (step / STEPS_TO_AN_OCTAVE - math.log2(size))
+        if share >= 1:
+            return True
+        smaller = space.fit(space.with_logits(case, x - growing + growing * share))
+        if failed := _fails(bench, smaller):
+            onset = _largest(space.op.visible(smaller))
+        return failed
+
+    last = math.ceil(math.log2(size) * STEPS_TO_AN_OCTAVE)
+    steps = (octave * STEPS_TO_AN_OCTAVE for octave in OCTAVES)
+    first_failing(fails, [*(step for step in steps if step < last), last])
+    return None if bench.exhausted or bench.rows_left < case.rows else onset
+
+
+def _largest(x: Array) -> float:
+    return float(np.abs(x[np.isfinite(x)]).max(initial=0))
