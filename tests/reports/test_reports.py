@@ -9,12 +9,15 @@ import pandas as pd
 import pytest
 
 import softfuzz
+from softfuzz.implementations.builtin.stable import softmax
 
 NAME = '=1+1 <script>alert("x")</script> | [a](b) \x1b[2J'
 TABLES = ("summary", "errors", "overflow", "findings")
 
 
 def rude(x):
+    if x.shape[-1] != 4:
+        return softmax(x)
     raise ValueError("</pre><img src=x>\n```\n# heading \x00")
 
 
