@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ..core.dtypes import FORMATS
 from ..core.errors import UnsupportedError, UsageError
 from ..core.records import Cell, Finding
@@ -26,6 +28,7 @@ Search = Callable[[Task], tuple[bool, Hunt]]
 Options = tuple[str, ...]  # each as the command line takes it, such as "--max-abs 50"
 
 MOST_SEARCHES = 4
+LONG = 2**16  # logits in a row
 SLOW_SECONDS = 30.0  # a kernel that took longer is not worth a second search
 # Under 5, a limit on the logits leaves no kernel worth having.
 ROUND_SIZES = tuple(
@@ -47,7 +50,8 @@ def passing_options(task: Task, hunt: Hunt, cell: Cell, search: Search) -> str:
     if erratic or hunt.failed_calls["timeout"] or hunt.kernel_seconds > SLOW_SECONDS:
         return ""
     chooser = _Chooser(task, hunt, findings)
-    cases = [restored(hunt.bench.space.op, each.arguments) for each in findings] + _cases(hunt)
+    cases = [restored(hunt.bench.space.op, each.arguments) for each in findings]
+    cases += _cases(hunt) + _largest_sums(hunt, cell)
     options: Options | None = tuple(dict.fromkeys(o for each in findings for o in each.hints))
     searched = 0
     for _ in range(MOST_SEARCHES):
@@ -71,6 +75,15 @@ def _cases(hunt: Hunt) -> list[Case]:
     """The batches on which it failed, smallest first."""
     failures = (*hunt.new.values(), *hunt.known.values())
     return sorted({id(each.case): each.case for each in failures}.values(), key=lambda c: c.size)
+
+
+def _largest_sums(hunt: Hunt, cell: Cell) -> list[Case]:
+    """Long rows of the largest logits, which a limit on those has to hold for too."""
+    space = hunt.bench.space
+    if not any(each.magnitude_onset for each in cell.findings) or not space.op.signature.by_rows:
+        return []
+    n = max((group.n for group in cell.groups), default=1)
+    return [space.plain(np.full(min(n, LONG), space.format.largest))]
 
 
 def _with(task: Task, options: Options) -> Task:

@@ -31,9 +31,24 @@ def total(x: Array) -> Array:
 
 
 def rounded_to(format: Format) -> Step:
-    if format.name == "tf32":  # which has no dtype. A matrix unit drops the last bits.
-        return lambda x: wide((x.astype(np.float32).view(np.int32) & -(2**13)).view(np.float32))
+    """Narrower types are made from float32's bits, as their own module is slow to import."""
+    if format.max_exponent == 127 and (dropped := 24 - format.precision):
+        half, kept = 2 ** (dropped - 1), 2**32 - 2**dropped
+        # To nearest, and ties to even.
+        return lambda x: _from_bits((_bits(x) + (half - 1) + (_bits(x) >> dropped & 1)) & kept)
     return lambda x: wide(format.round(x))
+
+
+def truncated_to_tf32(x: Array) -> Array:
+    return _from_bits(_bits(x) & 0xFFFFE000)
+
+
+def _bits(x: Array) -> Array:
+    return x.astype(np.float32).view(np.uint32)
+
+
+def _from_bits(bits: Array) -> Array:
+    return wide(bits.view(np.float32))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from ..search.failures import SHORT
 from ..search.onsets import first_failing
 from .rounding import flatten, plain_sides
 from .shrinker import Shrinker
-from .simplicity import FEW_VALUES, holders, in_use
+from .simplicity import FEW_VALUES, channel_axes, holders, in_use, used_channels
 
 
 def cut(shrinker: Shrinker) -> None:
@@ -25,6 +25,8 @@ def cut(shrinker: Shrinker) -> None:
         _keep_few(shrinker, "n")
     for axis in shrinker.op.fixed_axes:
         _clear_channels(shrinker, axis)
+    for axis in channel_axes(shrinker.op):
+        _used_channels_first(shrinker, axis)
     if "n" in axes and shrinker.case.n > SHORT:  # first, since a flat row can then be cut anywhere
         if shrinker.op.signature.by_rows:
             flatten(shrinker, "x")
@@ -98,7 +100,7 @@ def _clear_channels(shrinker: Shrinker, axis: str) -> None:
     names = holders(shrinker.case, axis)
 
     def used() -> Array:
-        return np.flatnonzero(np.any([in_use(shrinker.case, name, axis) for name in names], axis=0))
+        return np.flatnonzero(used_channels(shrinker.case, axis))
 
     def without(cleared: Array) -> Case:
         arrays = {name: shrinker.case[name].copy() for name in names}
@@ -120,3 +122,8 @@ def _clear_channels(shrinker: Shrinker, axis: str) -> None:
             shrinker.offer(without(left[start : start + width]))
         if len(used()) > FEW_VALUES * width:  # it needs most of them
             return
+
+
+def _used_channels_first(shrinker: Shrinker, axis: str) -> None:
+    used = used_channels(shrinker.case, axis)
+    shrinker.offer(shrinker.case.take(axis, np.argsort(~used, kind="stable")))

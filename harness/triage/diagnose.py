@@ -1,5 +1,6 @@
 """Evidence first, and then a cause, from behaviour alone. No cause is better than a wrong one."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from ..search.trial import VALUE_KINDS, Trial
 from . import interventions, triggers
 from .found import Found
 from .functions import other_function
-from .matching import Matcher
+from .matching import LARGE, Matcher
 from .models import Evidence, Model
 from .positions import misplaced, safe_size
 from .probes import Probes, is_realistic, largest_error, run_probes
@@ -83,20 +84,30 @@ def _evident_cause(bench: Workbench, found: Found) -> str | None:
 
 def _modelled(bench: Workbench, found: Found, probes: Probes) -> tuple[Found, Model | None]:
     space, case = bench.space, probes.failure.case
-    if hints := other_function(bench.judge, probes):
+    if case.size <= LARGE and (hints := other_function(bench.judge, probes)):
         return replace(found, hints=hints), None
-    sized = any(safe_size(bench, case, axis) for axis in ("n", "rows"))
-    tame = interventions.ordinary(space, case)
-    by_values = bool(set(found.triggers) & triggers.OF_VALUES.keys()) or triggers.passes(
-        bench, tame
+    safe, tame = safe_size(bench, case, "n"), interventions.ordinary(space, case)
+    sized = bool(safe or triggers.BATCH in found.triggers or safe_size(bench, case, "rows"))
+
+    @functools.cache
+    def by_position() -> Found | None:
+        """A mistake of indexing needs no hard values, and does not go with the strides."""
+        if sized and triggers.STRIDES not in found.triggers and (mistake := misplaced(bench, tame)):
+            return replace(found, cause="size-boundary", mistake=f"It behaves as if {mistake}.")
+        return None
+
+    # A model says more, but none of them is about the rows of a tall batch.
+    if case.rows > SHORT and not space.op.pooled and (placed := by_position()):
+        return placed, None
+    evidence = Evidence(
+        values=bool(triggers.OF_VALUES.keys() & found.triggers) or triggers.passes(bench, tame),
+        size=sized or bool(space.n.only),
+        recurs=bool(safe and safe > case.n and triggers.fails(bench, case.resize("n", safe + 1))),
+        onset=found.magnitude_onset,
     )
-    if model := Matcher(space).best(probes, Evidence(by_values, sized, found.magnitude_onset)):
+    if model := Matcher(space).best(probes, evidence):
         return replace(found, cause=model.cause, mistake=model.sentence), model
-    # A mistake of indexing needs no hard values, and does not come and go with the strides.
-    by_size = sized or triggers.BATCH in found.triggers
-    if by_size and triggers.STRIDES not in found.triggers and (mistake := misplaced(bench, tame)):
-        return replace(found, cause="size-boundary", mistake=f"It behaves as if {mistake}."), None
-    return found, None
+    return by_position() or found, None
 
 
 def _with_lengths(bench: Workbench, found: Found, model: Model | None) -> Found:

@@ -24,7 +24,9 @@ STARTS = {
     "label_smoothing": (0.1,),
     "z_loss": (1e-4, 1e-2),
 }
-NEWTON_STEPS, NUDGE = 8, 1e-5
+NEWTON_STEPS, NUDGE, SETTLED = 8, 1e-5, 1e-14
+WORSE = 10  # times the least sum of squares is what dropping digits may cost
+ROUNDED_CONSTANT = 32  # units by which the rounding of a kernel's constants may move a parameter
 FITTED_ON, FEWEST_WRONG = 4, 3  # probes
 CLOSER = 4  # times, than to the op as it was given
 MODERATE = 60.0  # on logits up to this, a kernel is unlikely to have a second fault
@@ -57,16 +59,18 @@ def other_function(judge: Judge, probes: Probes) -> tuple[str, ...]:
     for params in _masks(op, probes.failure):
         if fits(_given(op, params)):
             return _options(params)
+    for name in (name for name in ("label_smoothing", "z_loss") if op.params.get(name)):
+        if fits(_given(op, {name: 0.0})):
+            return _options({name: 0})
     for name in (name for name in STARTS if name in op.defaults):
-        value = _fitted(judge, name, wrong[-FITTED_ON:])
         present = (op.defaults | dict(op.params))[name]
         if name == "scale" and not present:
             present = probes.failure.case.sizes["d"] ** -0.5
-        if value is None or (present and abs(value / present - 1) < SHORTEST_CONSTANT):
-            continue
-        for short in dict.fromkeys(float(f"{value:.{digits}g}") for digits in range(1, 18)):
-            if fits(_given(op, {name: short})):
-                return _options({name: short})
+        value = _fitted(judge, name, wrong[-FITTED_ON:])
+        # So small a difference is a short constant, and not another function.
+        slight = value and present and abs(value / present - 1) < SHORTEST_CONSTANT
+        if value and not slight and fits(_given(op, {name: value})):
+            return _options({name: value})
     return ()
 
 
@@ -90,9 +94,10 @@ def _given(op: Op, params: dict[str, Any]) -> Op | None:
 
 def _siblings(op: Op) -> Iterator[Op]:
     """The other ops with the same arguments and shapes."""
-    shapes = [*op.signature.returns.values()]
+    own = op.signature
     for other in OPS.values():
-        alike = [*other.roles] == [*op.roles] and [*other.signature.returns.values()] == shapes
+        shapes = [*other.signature.returns.values()]
+        alike = other.signature.takes == own.takes and shapes == [*own.returns.values()]
         if alike and other.name != op.name and op.params.keys() <= other.defaults.keys():
             yield other.given(op.params)
 
@@ -112,7 +117,7 @@ def _masks(op: Op, failure: Trial) -> Iterator[dict[str, Any]]:
 
 
 def _fitted(judge: Judge, name: str, trials: Sequence[Trial]) -> float | None:
-    """By least squares, with Newton's method on the parameter's logarithm."""
+    """By least squares, with Newton's method on its logarithm; then to as few digits as fit."""
 
     def misses(value: float) -> Array:
         other = replace(judge, op=judge.op.given({**judge.op.params, name: value}))
@@ -130,4 +135,12 @@ def _fitted(judge: Judge, name: str, trials: Sequence[Trial]) -> float | None:
             return None
         value *= math.exp(min(max(step, -1), 1))
         miss = misses(value)
-    return value if name != "label_smoothing" or value <= 1 else None
+        if abs(step) < SETTLED:
+            break
+    if name == "label_smoothing" and value > 1:
+        return None
+    rounding = ROUNDED_CONSTANT * judge.format.accumulator.unit * value
+    for short in (float(f"{value:.{digits}g}") for digits in range(1, 17)):
+        if abs(short - value) <= rounding or size(misses(short)) <= WORSE * size(miss):
+            return short
+    return value

@@ -114,15 +114,7 @@ def ordinary(space: Space, case: Case) -> Case:
 def moved(space: Space, case: Case, change: Intervention) -> Case | None:
     """The changed case; None if it had no such trigger, and was at most written another way."""
     changed = change(space, case)
-    if change in (contiguous, calmed):
+    if space.op.signature.by_rows or change in (contiguous, calmed):
         return None if changed.same_as(case) else changed
-    before, after = (space.op.visible(each) for each in (case, changed))
-    rewritten = space.op.visible(space.with_logits(case, space.op.logits(case)))
-    same = (np.array_equal(each, after, equal_nan=True) for each in (before, rewritten))
-    return None if any(same) and not _hides_a_special(space, case, changed) else changed
-
-
-def _hides_a_special(space: Space, case: Case, changed: Case) -> bool:
-    """Whether the change took out a NaN or an infinity that lay under a mask."""
-    before, after = (np.isfinite(space.op.logits(each)).sum() for each in (case, changed))
-    return bool(after > before)
+    rewritten = space.with_logits(case, space.op.logits(case))
+    return None if changed.sizes == rewritten.sizes and changed.same_as(rewritten) else changed

@@ -23,6 +23,7 @@ CLEAR = 30  # a model is refuted where it errs this many times more than the ker
 FEWEST_PREDICTED = 3
 # Predictions that it takes to outweigh a refutation. Noise often spares a kernel by luck.
 ODDS, NOISY_ODDS = 5, 2
+LOST_OTHERWISE = 0.5  # of the predictions may be of an overflow where the kernel gives a number
 FITTING_STEPS = 20  # of bisection, which leave a constant within 0.1% over float64's whole range
 LARGE = 2**14  # logits; constants are fitted on more only if no other model will do
 
@@ -82,7 +83,7 @@ class Matcher:
             # An error that takes half of a value away is no noise, and so has a direction.
             opposed = abs(miss) > abs(measure.true.flat[at]) / 2 and miss * modelled_miss < 0
             alike = modelled[at] * CLEAR > error and expected / HIGH <= error <= expected * LOW
-            if model.noisy and alike and not opposed:
+            if model.noise and alike and not opposed:
                 return Prediction.SIZE
         if expected > LOW and error < max(1, min(expected, stark) / CLEAR):
             return Prediction.REFUTED
@@ -114,28 +115,33 @@ class Matcher:
         """0 unless it predicts the failure and most others near it, and is seldom refuted."""
         if self.compare(model, probes.failure) not in PREDICTED:
             return 0
-        # A fainter error than the failure's own may be another fault's.
-        plain = min(probes.failure.wrong, gross(self.space.format)) / LOW
-        odds = NOISY_ODDS if model.noisy else ODDS
         seen: Counter[Prediction] = Counter()
+        odds = NOISY_ODDS if model.noise else ODDS
         for trials in (probes.near, probes.others):
             for trial in trials:
                 prediction = self.compare(model, trial)
-                if prediction is not Prediction.MISSED or trial.wrong > plain:
+                if prediction is not Prediction.MISSED or self._alike(trial, probes.failure):
                     seen[prediction] += 1
                 if seen[Prediction.REFUTED] * odds > len(probes.at_shape):
                     return 0
-            if seen[Prediction.MISSED] > sum(seen[each] for each in PREDICTED):
+            if 2 * seen[Prediction.MISSED] > sum(seen[each] for each in PREDICTED):
                 return 0
-        for prediction in (self.compare(model, trial) for trial in probes.long):
-            if prediction in PREDICTED:
-                seen[prediction] += 1
+        long = (self.compare(model, trial) for trial in probes.long)
+        seen.update(each for each in long if each in PREDICTED)
         predicted = sum(seen[each] for each in PREDICTED)
         if predicted < max(FEWEST_PREDICTED, odds * seen[Prediction.REFUTED]):
             return 0
-        if not model.noisy and 2 * seen[Prediction.SIZE] > predicted:
+        if seen[Prediction.SIZE] > max(model.noise, LOST_OTHERWISE) * predicted:
+            return 0
+        # Many a small mistake has errors of some size, so that alone must leave few unexplained.
+        if seen[Prediction.MISSED] * ODDS > predicted and seen[Prediction.SIZE] * 2 > predicted:
             return 0
         return sum(seen[each] * points for each, points in POINTS.items())
+
+    def _alike(self, trial: Trial, failure: Trial) -> bool:
+        """A far fainter error than the failure's may be another fault's, as may a lost value."""
+        plain = min(failure.wrong, gross(self.space.format)) / LOW
+        return plain < trial.wrong and (trial.wrong < math.inf or failure.wrong == math.inf)
 
     def best(self, probes: Probes, evidence: Evidence) -> Model | None:
         space, logits = self.space, self.space.op.logits(probes.failure.case)

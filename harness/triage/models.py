@@ -1,5 +1,6 @@
 """Small executable models of the mistakes behind each cause."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -16,12 +17,13 @@ from ..ops.case import Case
 from ..ops.op import Op
 from ..oracle.plain import Plain
 from ..search.failures import SHORT
-from .cores import Core, Step, peak, rounded_to, same, total
+from .cores import Core, Step, peak, rounded_to, same, total, truncated_to_tf32
 
 LOG2_E = math.log2(math.e)
 TF32 = Format("tf32", 11, 127)
 HALVES = (FORMATS["float16"], FORMATS["bfloat16"])
 PARTIAL_SUMS = (1, 8, 64, 512)  # terms that may be added soundly before a narrow sum takes them
+ROUNDING_NOISE = 0.8  # a narrower type decides the values themselves, at least now and then
 COARSEST_EXP = 0.03  # relative; an exp that is built from the bits of a float is this far off
 SHORTEST_CONSTANT = 5e-3  # relative; log2(e) as 1.44 is within this
 
@@ -31,14 +33,14 @@ class Model:
     cause: str
     mistake: str  # completes "as if"; empty if the cause says it all
     core: Core
-    # Its errors are rounding noise, of which it predicts the size and not each value.
-    noisy: bool = False
+    # Its errors are noise, of which it may predict just the size: on this share of the probes.
+    noise: float = 0.0
     arguments: Step = same  # what becomes of each one
     alone: bool = True  # if not, it makes a second mistake, which is a finding of its own
 
     @property
     def sentence(self) -> str:
-        verb = "errs as much" if self.noisy else "behaves"
+        verb = "errs as much" if self.noise else "behaves"
         return f"It {verb} as if {self.mistake}." if self.mistake else ""
 
     def predict(self, op: Op, format: Format, case: Case) -> Array:
@@ -66,7 +68,8 @@ class Evidence:
     """What a failure depends on, which rules some models out."""
 
     values: bool  # it passes on ordinary values
-    size: bool  # it passes at some other size
+    size: bool  # it passes at some other size, or no other may be tried
+    recurs: bool  # and fails again one column past a whole block
     onset: float | None  # the least size of logit at which it fails
 
 
@@ -74,6 +77,10 @@ def fixed_models(op: Op, format: Format, shape: Shape, evidence: Evidence) -> It
     """Those with no constant to fit. Of two that predict as well, the earlier is named."""
     sound, n = Core(work=rounded_to(format.accumulator)), shape[-1]
     yield from _narrow_sums(sound, max(shape) if op.pooled else n)
+    if evidence.recurs:  # or it could not be told from a maximum that starts at 0
+        padded = replace(sound, shift=lambda x: np.maximum(peak(x), 0))
+        yield _padded(sound, -n % 8 or 8, 0.0)
+        yield Model("size-boundary", "the maximum takes in padding of 0", padded)
     if evidence.values:
         works = [rounded_to(each) for each in dict.fromkeys((format.accumulator, format))]
         for work in (*works, same):
@@ -82,10 +89,13 @@ def fixed_models(op: Op, format: Format, shape: Shape, evidence: Evidence) -> It
             yield Model("no-shift", "", replace(unshifted, absorbed=same))
         for work in works:
             yield from _through_logs(sound, work)
-            yield from _shifts(work, n)
+            yield from _shifts(work, n, op.params.get("temperature", 1.0))
     if evidence.size:
         yield from _blocks(sound, n)
     yield from _low_precision(sound, op, format)
+    for half in HALVES if evidence.values else ():
+        narrow = replace(_in_range_of(sound.work), shift=_after(rounded_to(half), peak))
+        yield Model("wrong-shift", f"the shift is rounded to {half.name}", narrow)
 
 
 def _no_shift(x: Array) -> Array:
@@ -97,7 +107,7 @@ def _in_range_of(work: Step) -> Core:
     return Core(exp=_after(work, np.exp), total=_after(work, total))
 
 
-def _shifts(work: Step, n: int) -> Iterator[Model]:
+def _shifts(work: Step, n: int, temperature: float) -> Iterator[Model]:
     core = _in_range_of(work)
     shifts: dict[str, Step] = {
         "a maximum that starts at 0": lambda x: np.maximum(peak(x), 0),
@@ -116,9 +126,9 @@ def _shifts(work: Step, n: int) -> Iterator[Model]:
         shifts["a maximum without the first logit"] = lambda x: peak(x[..., 1:])
     for name, shift in shifts.items():
         yield Model("wrong-shift", f"the shift is {name}", replace(core, shift=shift))
-    for half in HALVES:
-        narrow = replace(core, shift=_after(rounded_to(half), peak))
-        yield Model("wrong-shift", f"the shift is rounded to {half.name}", narrow)
+    for factor in {LOG2_E, 1 / LOG2_E, temperature} - {1.0}:
+        rescaled = replace(core, shift=_after(functools.partial(np.multiply, factor), peak))
+        yield Model("wrong-shift", "the maximum and the logits are not scaled alike", rescaled)
     scale = float(work(np.array(LOG2_E)))
     fused = Core(
         load=lambda x: x * scale,
@@ -135,7 +145,7 @@ def _after(second: Step, first: Step) -> Step:
 
 
 def _through_logs(core: Core, rounded: Step) -> Iterator[Model]:
-    yield Model("offset-absorption", "", replace(core, absorbed=rounded), noisy=True)
+    yield Model("offset-absorption", "", replace(core, absorbed=rounded), noise=1.0)
     # Hardware that flushes subnormal values loses a probability sooner.
     flushed = _after(_cut_off(FORMATS["float32"].tiny), rounded)
     for stored, skips in itertools.product((rounded, flushed), (False, True)):
@@ -145,6 +155,7 @@ def _through_logs(core: Core, rounded: Step) -> Iterator[Model]:
 
 def _narrow_sums(core: Core, n: int) -> Iterator[Model]:
     """A short sum has so few roundings that each can be predicted."""
+    noise = 1.0 if n > SHORT else 0.0
     for half in HALVES:
         sums = [
             _after(rounded_to(half), total),
@@ -155,12 +166,17 @@ def _narrow_sums(core: Core, n: int) -> Iterator[Model]:
             cores.append(replace(core, total=narrow, other_sums=narrow))
             cores += [replace(core, total=narrow), replace(core, other_sums=narrow)]
         for each in cores:
-            yield Model("narrow-accumulator", f"a sum is held in {half.name}", each, n > SHORT)
+            yield Model("narrow-accumulator", f"a sum is held in {half.name}", each, noise)
 
 
 def _in_order(format: Format, at_once: int) -> Step:
+    rounded = rounded_to(format)
+
     def add(terms: Array) -> Array:
         partial = np.add.reduceat(terms, np.arange(0, terms.shape[-1], at_once), axis=-1)
+        if partial.shape[-1] <= SHORT:
+            columns = np.split(rounded(partial), partial.shape[-1], axis=-1)
+            return functools.reduce(lambda so_far, term: rounded(so_far + term), columns)
         return wide(np.add.accumulate(format.round(partial), axis=-1)[..., -1:])
 
     return add
@@ -226,11 +242,12 @@ def _padded(core: Core, extra: int, fill: float) -> Model:
 
 def _low_precision(core: Core, op: Op, format: Format) -> Iterator[Model]:
     def noisy(mistake: str, core: Core, arguments: Step = same) -> Model:
-        return Model("low-precision", mistake, core, True, arguments)
+        return Model("low-precision", mistake, core, ROUNDING_NOISE, arguments)
 
     if not op.signature.by_rows and format.name == "float32":
         products = "the operands of a matrix product keep 11 bits, as under TF32"
-        yield noisy(products, core, rounded_to(TF32))
+        for operand in (rounded_to(TF32), truncated_to_tf32):
+            yield noisy(products, core, operand)
     for narrow in (FORMATS["float32"], *HALVES):
         rounded, name = rounded_to(narrow), narrow.name
         yield noisy(f"the steps are in {name}", replace(core, work=rounded), rounded)
@@ -252,7 +269,8 @@ def _low_precision(core: Core, op: Op, format: Format) -> Iterator[Model]:
     yield noisy("exp builds its exponent from bits, which wrap", replace(core, exp=_wrapping_exp))
     error = COARSEST_EXP
     while error > format.unit:
-        yield noisy(f"exp is off by about {error:.0e}", replace(core, exp=_coarse_exp(error)))
+        coarse = replace(core, exp=_coarse_exp(error))
+        yield Model("low-precision", f"exp is off by about {error:.0e}", coarse, noise=1.0)
         error /= 3
 
 
@@ -321,12 +339,12 @@ def families(format: Format, n: int, evidence: Evidence) -> Iterator[Family]:
     if evidence.values and evidence.size:
         yield Family(lambda depth: _padded(core, -n % 8 or 8, -depth), largest, 1.0)
     for sign in (1, -1):
-        yield Family(_short_constant(core, sign), format.unit / 8, SHORTEST_CONSTANT)
+        for step, function in (("exp", np.exp), ("load", same)):
+            short = functools.partial(_short_constant, core, step, function, sign)
+            yield Family(short, format.unit / 8, SHORTEST_CONSTANT)
 
 
-def _short_constant(core: Core, sign: int) -> Callable[[float], Model]:
-    def model(error: float) -> Model:
-        short = replace(core, exp=lambda x: np.exp(x * (1 + sign * error)))
-        return Model("low-precision", f"a constant in exp is off by about {error:.0e}", short)
-
-    return model
+def _short_constant(core: Core, step: str, function: Step, sign: int, error: float) -> Model:
+    changed: dict[str, Any] = {step: lambda x: function(x * (1 + sign * error))}
+    mistake = f"a constant factor is off by about {error:.0e}"
+    return Model("low-precision", mistake, replace(core, **changed))

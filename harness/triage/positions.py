@@ -7,7 +7,7 @@ import numpy as np
 from ..core.dtypes import Array
 from ..ops.case import Case
 from ..search.trial import Trial, gross
-from .rounding import plain_sides
+from .probes import holding
 from .triggers import passes_at
 from .workbench import Workbench
 
@@ -19,7 +19,7 @@ SETTLED = 0.9  # of the positions are wrong both times or neither; the rest may 
 def safe_size(bench: Workbench, case: Case, axis: str) -> int | None:
     """Another size along the axis at which the case passes, as round a one as can be found."""
     size = case.sizes.get(axis, 1)
-    sizes = (other for other in (8, 64, 1024, size - 1) if 1 < other != size)
+    sizes = (other for other in (8, 64, 1024, size - 1, 4096) if 1 < other != size)
     return next((other for other in sizes if passes_at(bench, case, axis, other)), None)
 
 
@@ -42,8 +42,7 @@ def misplaced(bench: Workbench, case: Case) -> str:
 
 
 def _run(bench: Workbench, case: Case, x: Array) -> Trial:
-    space = bench.space
-    return bench.attempt(space.fit(plain_sides(space, space.with_logits(case, x))))
+    return bench.attempt(bench.space.fit(holding(bench.space, case, x, np.random.default_rng(0))))
 
 
 def _first_spoilt(bench: Workbench, case: Case, axis: str) -> int | None:
@@ -63,7 +62,9 @@ def _first_spoilt(bench: Workbench, case: Case, axis: str) -> int | None:
     worst, least = np.maximum(*spoilt), np.minimum(*spoilt)
     always, never = least > 1, worst <= 1
     far = worst.max() > gross(bench.space.format)
-    if far and always.any() and never.any() and (always | never).mean() > SETTLED:
+    # If only the first is right, the others may take a value of its own, with no block involved.
+    bounded = always.any() and never.sum() > 1
+    if far and bounded and (always | never).mean() > SETTLED:
         return int(always.argmax())
     return None
 

@@ -23,7 +23,7 @@ SEED = 14
 MOST_ELEMENTS, FEWEST = 2**19, 14  # in all the probes of one failure; but never fewer probes
 TELLING_LENGTH = 3  # one or two logits leave many mistakes alike
 # Past exp's range in each dtype, past each dtype's digits, and past the usual floors and clips.
-OFFSETS = (190, -190, 14, -20, 800, -800, 100, -110, 6e4, -6e4, 1e7, -1e10, 1e18, -1e31, 1e300)
+OFFSETS = (190, -190, 14, -20, 800, -800, 100, -110, 400, 6e4, -6e4, 1e7, -1e10, 1e18, -1e31, 1e300)
 GAPS = (120, 12, 40, 800, 20, 75, 1e5)
 LONG = 4099  # a sum in 16 bits has stalled by this length
 
@@ -65,11 +65,11 @@ def run_probes(bench: Workbench, trial: Trial, kind: str, fit: Callable[[Case], 
 
     near = run((space.with_logits(case, each) for each in _near(space, case, rng)), count // 3)
     tables = (np.broadcast_to(row, x.shape) for row in _rows(x.shape[1], rng))
-    others = run((_holding(space, case, each, rng) for each in tables), count - len(near))
+    others = run((holding(space, case, each, rng) for each in tables), count - len(near))
     return Probes(trial, near, others, run(_long(bench, case, rng), 2))
 
 
-def _holding(space: Space, case: Case, x: Array, rng: np.random.Generator) -> Case:
+def holding(space: Space, case: Case, x: Array, rng: np.random.Generator) -> Case:
     """With plain values in the other arguments, but cotangents that no sum gets exactly."""
     case = plain_sides(space, space.with_logits(case, x))
     for name in space.op.signature.cotangents:

@@ -31,6 +31,8 @@ class Scope:
     closed: frozenset[str] = frozenset()  # kinds that are wholly explained
 
     def fit(self, case: Case, kind: str) -> Case:
+        if self.interventions:  # a row that is cut afterwards may get its trigger back
+            case = self.space.fit(case)
         for explained, change in self.interventions:
             if KINDS.index(explained) <= KINDS.index(kind):
                 case = interventions.moved(self.space, case, change) or case

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..core.dtypes import Array, Format, bits, count_runs, is_float, wide
 from ..ops.case import Case
+from ..ops.op import Op
 from ..search.space import Space
 from .interventions import averaged
 
@@ -36,6 +37,15 @@ def in_use(case: Case, name: str, axis: str) -> Array:
 def holders(case: Case, axis: str) -> list[str]:
     """The floating-point arguments that have this axis."""
     return [name for name, role in case.roles.items() if axis in role.axes and not role.dtype]
+
+
+def used_channels(case: Case, axis: str) -> Array:
+    return np.asarray(np.any([in_use(case, name, axis) for name in holders(case, axis)], axis=0))
+
+
+def channel_axes(op: Op) -> list[str]:
+    """The fixed axes along which the order of the entries means nothing."""
+    return [axis for axis in op.fixed_axes if axis in ("d", "dv")]
 
 
 @functools.lru_cache(4096)
@@ -72,5 +82,6 @@ def complexity(space: Space, case: Case) -> tuple[float, ...]:
         for axis in space.op.fixed_axes
         for name in holders(case, axis)
     )
+    spread = sum(np.flatnonzero(used_channels(case, a)).sum() for a in channel_axes(space.op))
     earlier = complexity(space, case.before) if case.before else ()
-    return (case.size, len(case.strides), channels, cost, *earlier)
+    return (case.size, len(case.strides), channels, spread, cost, *earlier)

@@ -34,11 +34,9 @@ class Triage:
         self.models: list[Model] = []
         self.shrinks = 0
 
-    def _workbench(self, grade: str) -> Workbench:
+    def _workbench(self, grade: str, resets: bool = True) -> Workbench:
         bench = self.searched
         within = Bench(bench.caller, self.scope.space, replace(bench.judge, grade=grade))
-        # Under --quick there are no rows to spare for a reset that is not known to be needed.
-        resets = not bench.space.quick or any(each.origin == STATE for each in self.failures)
         return Workbench(within, self.ignored, self.effort, self.scope.floor, resets)
 
     def sort(self) -> None:
@@ -97,7 +95,12 @@ class Triage:
     def _examine(self, trial: Trial, kind: str, origin: str) -> bool:
         """Shrink, confirm and diagnose a failure. False if mpmath does not confirm it."""
         self.shrinks += 1
-        bench, grade = self.bench, self.searched.judge.grade
+        # It has failed after a reset, and under --quick there are no rows to spare for more.
+        resets, grade = (
+            bool(trial.case.before) or not self.scope.space.quick,
+            self.searched.judge.grade,
+        )
+        bench = self._workbench(grade, resets)
         fit = functools.partial(self.scope.fit, kind=kind)
         spoilt = trial.case.before and not bench.attempt(replace(trial.case, before=None)).sound
         small = trial if spoilt else shrink(bench, trial, kind, fit)
@@ -106,7 +109,7 @@ class Triage:
             return False
         found, model = Found(kind, None, small, trial, origin), None
         if grade == "accurate":  # the causes are mistakes at the stable grade
-            bench = self._workbench("stable")
+            bench = self._workbench("stable", resets)
             found = replace(found, trial=bench.judged(small.case, small.outcome))
         if kind not in found.trial.faults:
             found = replace(found, note=ONLY_STABLE)

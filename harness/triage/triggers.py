@@ -10,6 +10,7 @@ from ..core.dtypes import Array
 from ..ops.case import Case
 from ..search.failures import SHORT
 from ..search.onsets import first_failing
+from ..search.space import Space
 from ..search.trial import Trial, gross
 from . import interventions
 from .interventions import DEEP_GAP, Intervention
@@ -68,7 +69,8 @@ def triggers(bench: Workbench, trial: Trial, kind: str) -> list[str]:
         return [EARLIER_CALL] if passes(bench, replace(case, before=None)) else []
     if removes(bench, case, interventions.contiguous):
         found.append(STRIDES)
-    if op.holds_logits:
+    # An op that computes its logits gets new arguments for new logits, which alone may remove it.
+    if op.holds_logits and (op.signature.by_rows or fails(bench, _rewritten(bench.space, case))):
         found += [name for name, change in OF_VALUES.items() if removes(bench, case, change)]
     elif removes(bench, case, interventions.calmed):
         found.append(OTHER_ARGUMENTS)
@@ -83,13 +85,17 @@ def triggers(bench: Workbench, trial: Trial, kind: str) -> list[str]:
     return found
 
 
+def _rewritten(space: Space, case: Case) -> Case:
+    return space.with_logits(case, space.op.logits(case))
+
+
 def needs_a_mask(bench: Workbench, case: Case) -> bool:
     """Whether it passes with any finite logit, however low, in the place of each masked one."""
     depths = (DEEP_GAP, bench.space.format.largest / 4)
     return all(passes(bench, interventions.unmasked(bench.space, case, each)) for each in depths)
 
 
-def _fails(bench: Workbench, case: Case) -> bool:
+def fails(bench: Workbench, case: Case) -> bool:
     trial = bench.attempt(bench.space.fit(case))
     return trial.known or bool(trial.faults.keys() - {"mutated-input"})
 
@@ -99,13 +105,13 @@ def shortest_length(bench: Workbench, case: Case) -> int | None:
     if case.n <= 2 or bench.space.n.only or "n" in bench.space.op.fixed_axes:
         return None
 
-    def fails(n: int) -> bool:
+    def fails_at(n: int) -> bool:
         return n == case.n or not passes(bench, case.resize("n", n))
 
-    if not fails(case.n - 1):
+    if not fails_at(case.n - 1):
         return case.n
     powers = (2**power for power in range((case.n - 1).bit_length()))
-    onset = first_failing(fails, [*powers, case.n])
+    onset = first_failing(fails_at, [*powers, case.n])
     return None if bench.exhausted or bench.rows_left < case.rows else onset
 
 
@@ -154,19 +160,19 @@ def magnitude_onset(bench: Workbench, case: Case, found: list[str]) -> float | N
     if size <= 1:
         return onset
 
-    def fails(step: int) -> bool:
+    def fails_at(step: int) -> bool:
         nonlocal onset
         share = 2.0 ** (step / STEPS_TO_AN_OCTAVE - math.log2(size))
         if share >= 1:
             return True
         smaller = space.fit(space.with_logits(case, x - growing + growing * share))
-        if failed := _fails(bench, smaller):
+        if failed := fails(bench, smaller):
             onset = _largest(space.op.visible(smaller))
         return failed
 
     last = math.ceil(math.log2(size) * STEPS_TO_AN_OCTAVE)
     steps = (octave * STEPS_TO_AN_OCTAVE for octave in OCTAVES)
-    first_failing(fails, [*(step for step in steps if step < last), last])
+    first_failing(fails_at, [*(step for step in steps if step < last), last])
     return None if bench.exhausted or bench.rows_left < case.rows else onset
 
 

@@ -18,15 +18,12 @@ def no_second_search(monkeypatch):
     monkeypatch.setattr("softfuzz.running.group.passing_options", lambda *_: "", raising=False)
 
 
-def limits(mutant):
-    rows, n = kernels.NEEDS.get(mutant.variant, (9, 9))
-    return {"max_rows": rows, "max_n": n}
-
-
 @pytest.mark.parametrize("mutant", SAMPLE, ids=str)
 def test_each_mutant_gives_one_finding_with_its_cause(mutant):
-    result = softfuzz.check(mutant.kernel(), op=mutant.op, dtype=mutant.dtype, **limits(mutant))
-    (finding,) = result.findings
+    rows, n = kernels.NEEDS.get(mutant.variant, (9, 9))
+    options = {"op": mutant.op, "dtype": mutant.dtype, "max_rows": rows, "max_n": n}
+    # Under --quick no batch is tall enough for a fault of rows.
+    (finding,) = softfuzz.check(mutant.kernel(), quick=rows <= 9, **options).findings
     assert finding.cause == mutant.cause
     if finding.position and not finding.before:
         got = mutant.kernel()(*finding.inputs)
@@ -35,7 +32,7 @@ def test_each_mutant_gives_one_finding_with_its_cause(mutant):
 
 def test_a_size_fault_is_shrunk_to_its_first_length_and_to_runs():
     kernel = kernels.StopsAt3000().kernel("softmax")
-    (finding,) = softfuzz.check(kernel, dtype="float32", max_n=5000).findings
+    (finding,) = softfuzz.check(kernel, dtype="float32", max_n=5000, quick=True).findings
     (x,) = finding.inputs
     assert (x.shape, finding.onset) == ((1, 3001), 3001)
     assert len(np.unique(x)) <= 2
@@ -66,7 +63,7 @@ def test_the_message_gives_the_input_the_truth_and_the_cause(monkeypatch):
 )
 def test_two_faults_are_two_findings(variants, causes):
     kernel = type("Both", variants, {})().kernel("softmax")
-    findings = softfuzz.check(kernel, dtype="float32", max_n=17, max_rows=9).findings
+    findings = softfuzz.check(kernel, dtype="float32", max_n=9, max_rows=9).findings
     assert [finding.cause for finding in findings] == causes
 
 
@@ -79,7 +76,7 @@ def test_two_faults_are_two_findings(variants, causes):
     ],
 )
 def test_failures_that_are_not_about_values(kernel, kind, words):
-    (finding,) = softfuzz.check(kernel, dtype="float32", max_n=33).findings
+    (finding,) = softfuzz.check(kernel, dtype="float32", max_n=33, quick=True).findings
     assert finding.kind == kind
     assert words in finding.symptom
     assert finding.inputs[0].size == (20 if words == "IndexError" else 1)
@@ -95,7 +92,7 @@ def test_failures_that_are_not_about_values(kernel, kind, words):
     ],
 )
 def test_a_target_that_never_answers_as_the_op_does_is_untested(kernel, words):
-    result = softfuzz.check(kernel, dtype="float32", max_n=9, max_rows=9)
+    result = softfuzz.check(kernel, dtype="float32", max_n=9, quick=True)
     ((verdict, reason),) = result.report.summary[["verdict", "reason"]].values
     assert (verdict, result.findings) == ("untested", [])
     assert words in reason
@@ -116,7 +113,7 @@ def test_a_failure_is_reported_unshrunk_if_triage_breaks(step, monkeypatch):
         raise MemoryError
 
     monkeypatch.setattr(f"softfuzz.triage.sorting.{step}", broken)
-    (finding,) = softfuzz.check("naive", dtype="float32", max_n=4).findings
+    (finding,) = softfuzz.check("naive", dtype="float32", max_n=4, quick=True).findings
     assert finding.kind == "nonfinite"
     assert "not shrunk" in finding.remedy
 
@@ -128,7 +125,7 @@ def test_diagnosis_of_a_tall_batch_builds_no_huge_probe():
         sizes.append(x.size)
         return SOFTMAX(x) * (np.arange(len(x)) < 65535)[:, None]
 
-    (finding,) = softfuzz.check(tall, dtype="float32", max_n=33).findings
+    (finding,) = softfuzz.check(tall, dtype="float32", max_n=9).findings
     assert len(finding.inputs[0]) == 65536
     assert max(sizes) <= 2**21
 
@@ -195,6 +192,8 @@ def test_a_snippet_reproduces_its_finding_without_softfuzz(target, options, writ
         additive = k["AdditiveMask"]().kernel("masked_softmax")
         """,
     )
-    finding = softfuzz.check(target, **{"dtype": "float32", "max_n": 5} | options).findings[0]
+    finding = softfuzz.check(
+        target, **{"dtype": "float32", "max_n": 5, "quick": True} | options
+    ).findings[0]
     printed = float(run_snippet(finding))
     assert printed == finding.got or (math.isnan(printed) and math.isnan(finding.got))
