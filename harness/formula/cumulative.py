@@ -117,7 +117,8 @@ def logcumsumexp(x: Bounded) -> Bounded:
         whole = prefixes.backwards(Plain(sizes / totals)).rough
         moved = prefixes.backwards(Plain((sizes * slip + g.slack) / totals)).rough
         allowed = (weights + precision.floor) * (moved + own * (whole + moved))
-        allowed += precision.floor * (1 + whole)
+        # Each exp(x_j − y_i) may be flushed to 0 before it meets its cotangent.
+        allowed += precision.floor * (1 + np.cumsum(sizes[..., ::-1], axis=-1)[..., ::-1])
         inside = sizes.sum(axis=-1, keepdims=True) <= precision.largest_sum
         inside &= ~prefixes.special.any(axis=-1, keepdims=True)
         return x.arithmetic.bounded(result, np.where(inside & (allowed >= 0), allowed, np.inf))
