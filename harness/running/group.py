@@ -1,10 +1,11 @@
 """Search the cells that can share their inputs and references."""
 
+import functools
 import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from .baseline import Updating
 from .gate import Gate
 from .job import Task
 from .pace import Allowance, Forecast
+from .passing import passing_options
 from .verdict import conclude
 
 # The first sweep is the same under every seed, so that a baseline's faults are too.
@@ -64,12 +66,30 @@ def run_group(
         group.search()
         for position in range(len(tasks)):
             cells.append(group.conclude(position))
+        again = functools.partial(_search_again, place)
+        for position, (task, hunt) in enumerate(zip(tasks, group.hunts, strict=True)):
+            options = passing_options(task, hunt, cells[position], again)
+            cells[position] = replace(cells[position], passes_with=options)
     except KeyboardInterrupt:
         place.interrupted = True
         for hunt in group.hunts:
             hunt.bench.caller.stopped = INTERRUPTED
         cells += map(group.conclude, range(len(cells), len(tasks)))
     return cells
+
+
+def _search_again(place: Workplace, task: Task) -> tuple[bool, Hunt]:
+    """Up to its first failure, with no baseline. Tells whether the cell passes."""
+
+    def stop_if_failed() -> None:
+        if hunt.new:
+            hunt.bench.caller.stopped = "it has failed"
+
+    silent = replace(place, forecast=Forecast(lambda text: None))
+    group = _Group([task], silent, (), Allowance(), stop_if_failed)
+    (hunt,) = group.hunts
+    group.search()
+    return not hunt.new and group.conclude(0).verdict == "pass", hunt
 
 
 class _Group:
