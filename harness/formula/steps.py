@@ -5,6 +5,7 @@ After Higham, "Accuracy and Stability of Numerical Algorithms", chapter 3.
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -42,13 +43,16 @@ def multiply(a: Bounded, b: Bounded) -> Bounded:
     size = a.size * b.size
     carried = _carried(a, b)
     for operand in (a, b):
-        if operand.size.min() < precision.sum_floor:  # a subnormal may be read as zero
+        if (operand.size < precision.sum_floor).any():  # a subnormal may be read as zero
             carried = carried + np.where(operand.size < precision.sum_floor, size, 0.0)
     size += carried
     error: Floats = 2 * precision.work_unit * size
     error += carried
     size *= 2
     error += np.minimum(size, precision.floor)  # underflow loses no more than the whole product
+    if precision.steps.name == "float64" and not size.all():
+        # That bound can underflow too, and a later factor can bring the lost product back.
+        error += np.where((size == 0) & (a.size > 0) & (b.size > 0), math.ulp(0.0), 0.0)
     if not error.max() < np.inf or not (a.finite and b.finite):
         error = _with_overflow(value, error, a, b)
         for weight, other in ((a, b), (b, a)):

@@ -147,3 +147,18 @@ def test_the_gradient_of_a_repeated_entry_adds_up():
     x = exact([1, 2, 3]).tracking()
     (dx,) = gradient([x[[2, 0, 2]]], [exact([10, 20, 30])], [x])
     assert dx.value.rough.tolist() == [20, 0, 40]
+
+
+def test_a_product_that_underflows_float64_itself_keeps_an_error_beside_a_nan():
+    tiny = exact([1e-300, np.nan], "float64")
+    with np.errstate(all="ignore"):
+        restored = tiny * tiny * 1e300
+    assert restored.error[0] >= 1e-300
+
+
+@pytest.mark.parametrize(("dtype", "gap", "g"), [("float64", 1000, 1e300), ("float32", 110, 1e30)])
+def test_a_prefix_sums_gradient_may_lose_a_factor_that_underflows(dtype, gap, g):
+    x = exact([[-gap, 0]], dtype).tracking()
+    with np.errstate(all="ignore"):
+        (dx,) = gradient([f.logcumsumexp(x)], [exact([[0, g]], dtype)], [x])
+    assert dx.error[0, 0] >= math.exp(math.log(g) - gap)
