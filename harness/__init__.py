@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .references.closeness import assert_close as assert_close
     from .reports.report import Report as Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Finding": "core.records",
