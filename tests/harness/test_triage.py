@@ -8,14 +8,16 @@ import kernels
 import softfuzz
 
 SOFTMAX = kernels.Textbook().kernel("softmax")
-# One cell of each mutant; benchmarks/detection.py runs them all.
-SAMPLE = {mutant.variant: mutant for mutant in reversed(kernels.MUTANTS)}.values()
+# One cell of each mutant, and up to three mutants of a cause; benchmarks/diagnosis.py runs all.
+CELLS = {mutant.variant: mutant for mutant in reversed(kernels.MUTANTS)}.values()
+BY_CAUSE = itertools.groupby(reversed(CELLS), lambda mutant: mutant.cause)
+SAMPLE = [mutant for _, group in BY_CAUSE for mutant in itertools.islice(group, 3)]
 
 
 @pytest.fixture(autouse=True)
 def no_second_search(monkeypatch):
     """It is slow, and test_passing.py covers it."""
-    monkeypatch.setattr("softfuzz.running.group.passing_options", lambda *_: "", raising=False)
+    monkeypatch.setattr("softfuzz.running.group.passing_options", lambda *_: "")
 
 
 @pytest.mark.parametrize("mutant", SAMPLE, ids=str)
