@@ -56,7 +56,10 @@ def _examples(
     Hypothesis's own generator mixes in constants from whatever modules are loaded and caches
     them in the working folder, so one seed would not give one result.
     """
-    # Hypothesis keeps its state by thread, and the caller may be inside a `@given` of its own.
+    if not hypothesis.currently_in_test_context():
+        return _draw(strategy, count, rng)
+    # The caller is inside a `@given` of its own, and Hypothesis keeps its state by thread. Each new
+    # thread costs a garbage collection, which is slow once a framework is loaded.
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(_draw, strategy, count, rng).result()
 

@@ -10,9 +10,8 @@ SMALL = {"dtype": "float32", "max_n": 9, "max_rows": 2}
 
 
 @pytest.fixture(autouse=True)
-def no_hypothesis(monkeypatch):
-    """It takes half the time of so small a search."""
-    monkeypatch.setattr("softfuzz.running.group.fuzz", lambda space, rng: ())
+def second_search():
+    """Here it runs."""
 
 
 def passes_with(kernel, **options):

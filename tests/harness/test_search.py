@@ -27,14 +27,15 @@ def test_sound_variants_raise_no_alarm(at, op):
     variants = kernels.SOUND[at % 3 :: 3]
     dtype = ("float64", "float32", "float16", "bfloat16")[at % 4]
     targets = {variant.__name__: variant().kernel(op) for variant in variants} | {"s": "stable"}
-    report = softfuzz.compare(targets, op=op, dtype=dtype, max_n=129 if op == "attention" else 2049)
+    longest = 129 if op in ("attention", "linear_classifier") else 1025
+    report = softfuzz.compare(targets, op=op, dtype=dtype, max_n=longest, max_rows=1025)
     assert set(report.summary.verdict) == {"pass"}, report
 
 
 @pytest.mark.parametrize("op", ["log_softmax", "cross_entropy_grad", "log_softmax_vjp"])
 def test_only_the_accurate_built_in_meets_the_accurate_grade(op):
     report = softfuzz.compare(
-        ["accurate", "stable"], op=op, dtype="float32", grade="accurate", max_n=257
+        ["accurate", "stable"], op=op, dtype="float32", grade="accurate", max_n=257, max_rows=257
     )
     assert list(report.summary.verdict) == ["pass", "fail"]
 
@@ -184,10 +185,10 @@ def test_the_climb_follows_an_error_that_stays_within_budget_almost_everywhere()
         if x.shape[1] != 4:
             return y
         distance = np.abs(x.astype(float) - x[:, :1] - spot).max(axis=1, keepdims=True)
-        error = np.where(distance < 0.02, 1e-3, 6e-7 / (1 + distance))
+        error = np.where(distance < 0.02, 1e-3, 1e-6 / (1 + distance))
         return (y * (1 + np.nan_to_num(error))).astype(x.dtype)
 
-    (finding,) = softfuzz.check(peaked, dtype="float32", max_n=4, effort=4).findings
+    (finding,) = softfuzz.check(peaked, dtype="float32", max_n=4, effort=2).findings
     assert finding.origin == "climb"
 
 
