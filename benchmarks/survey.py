@@ -2,11 +2,12 @@
 
 python benchmarks/survey.py docs/survey.md
 
-A fault is listed only if its snippet, run without softfuzz, prints the wrong value again.
+A snippet is shown only if, run without softfuzz, it prints the wrong value again.
 """
 
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import softfuzz
@@ -16,28 +17,31 @@ from softfuzz.ops import OPS
 
 HEAD = """# Library survey
 
-What default settings find in four libraries, on a CPU. Nothing here has run on a GPU.
-`make survey` writes this page. It runs each reproducer without softfuzz, and stops unless the
-wrong value comes out again. Causes are softfuzz's own diagnosis.
+What softfuzz finds in four libraries, on a CPU. Nothing here has run on a GPU. The settings are
+the defaults, but for `--quick` on attention with a mask or a parameter, and on all of JAX, which
+compiles each shape. `make survey` writes this page. It runs each reproducer shown without
+softfuzz, and stops unless the wrong value comes out again. Causes are softfuzz's own diagnosis;
+where it names none, the symptom is shown.
 
 {versions}; {hardware}.
 
 A dash is an op or dtype that the library lacks. Gradients go through autograd.
 """
-ATTENTION = {"op": "attention", "max_n": 257}
-VARIANTS = {
-    "": {"op": [name for name in OPS if "attention" not in name]},
-    " (axis 0)": {"op": "softmax", "axis": 0},
-    " (label_smoothing=0.1)": {"op": "cross_entropy", "params": {"label_smoothing": 0.1}},
-    " (ignore_index=-100)": {"op": "mean_cross_entropy", "params": {"ignore_index": -100}},
-    " ": {"op": "attention", "grad": True},
-    " (to 257 keys)": ATTENTION | {"op": "masked_attention,biased_attention"},
-    " (causal, to 257 keys)": ATTENTION | {"causal": True},
-    " (bottom-right, to 257 keys)": ATTENTION
-    | {"causal": True, "params": {"align": "bottom-right"}},
-    " (window=20, to 257 keys)": ATTENTION | {"causal": True, "params": {"window": 20}},
-    " (group=4, head_size=80, to 257 keys)": ATTENTION | {"params": {"group": 4, "head_size": 80}},
-}
+ATTENTION = {"op": "attention", "quick": True}
+CAUSAL = ATTENTION | {"causal": True}
+# Each with what is added to its ops' names.
+VARIANTS = (
+    ("", {"op": [name for name in OPS if "attention" not in name]}),
+    (" (axis 0)", {"op": "softmax", "axis": 0}),
+    (" (label_smoothing=0.1)", {"op": "cross_entropy", "params": {"label_smoothing": 0.1}}),
+    (" (ignore_index=-100)", {"op": "mean_cross_entropy", "params": {"ignore_index": -100}}),
+    ("", {"op": "attention", "grad": True}),
+    ("", ATTENTION | {"op": "masked_attention,biased_attention"}),
+    (" (causal)", CAUSAL),
+    (" (bottom-right)", CAUSAL | {"params": {"align": "bottom-right"}}),
+    (" (window=20)", CAUSAL | {"params": {"window": 20}}),
+    (" (group=4, head_size=80)", ATTENTION | {"params": {"group": 4, "head_size": 80}}),
+)
 
 
 def confirm(finding):
@@ -59,25 +63,36 @@ def section(library, rows):
     shown = set()
     for label, cells in tested.items():
         for finding in (finding for cell in cells for finding in cell.findings):
-            confirm(finding)
             # One reproducer will do for a fault that several dtypes or variants share.
-            if (fault := (finding.op, finding.cause or finding.kind)) in shown:
+            if (
+                fault := (finding.op, finding.cause or finding.kind)
+            ) in shown or not finding.position:
                 continue
             shown.add(fault)
+            confirm(finding)
             title = f"{label}, {finding.dtype}: {finding.got:.9g} for {finding.expected:.9g}"
             lines += [f"<details><summary>{title}</summary>", ""]
             lines += ["```python", finding.snippet + "```", "", "</details>"]
     return "\n".join(lines)
 
 
-def main(page):
-    rows = {library: {} for library in LIBRARIES}
-    for suffix, options in VARIANTS.items():
-        run = softfuzz.compare(LIBRARIES, jobs=2, **options).run
+def survey(library):
+    """Its cells for each row of its table, and the last run."""
+    rows = {}
+    for suffix, options in VARIANTS:
+        if options.get("grad") and library not in ("torch", "jax"):
+            continue
+        run = softfuzz.compare([library], **{"quick": library == "jax"} | options).run
         for cell in run.cells:
-            rows[cell.implementation].setdefault((cell.op + suffix).strip(), []).append(cell)
-    versions = ", ".join(f"{name} {run.versions[name]}" for name in (*LIBRARIES, "numpy"))
-    sections = [section(library, rows[library]) for library in LIBRARIES]
+            rows.setdefault(cell.op + suffix, []).append(cell)
+    return rows, run
+
+
+def main(page):
+    results = {library: survey(library) for library in LIBRARIES}
+    _, run = results[LIBRARIES[-1]]
+    versions = ", ".join(f"{name} {version(name)}" for name in (*LIBRARIES, "numpy"))
+    sections = [section(library, rows) for library, (rows, _) in results.items()]
     head = HEAD.format(versions=versions, hardware=run.hardware)
     Path(page).write_text("\n".join([head, "\n\n".join(sections)]).rstrip() + "\n")
 

@@ -1,6 +1,6 @@
 """Mutants on which the diagnosis is measured. They were written after it, and are model-labelled.
 
-Do not tune the diagnosis on them. Once it has been, the figure needs a new set.
+The manual gives the figure of their first run. A better one needs a new set.
 """
 
 from collections.abc import Callable

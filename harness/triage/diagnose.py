@@ -72,7 +72,7 @@ def _evident_cause(bench: Workbench, found: Found) -> str | None:
         return "mutated-input"
     if case.before:
         return "stale-state"
-    if not op.holds_logits:
+    if not op.holds_logits or triggers.STRIDES in found.triggers:
         return None
     if np.isnan(op.logits(case)).any():
         return "nan-swallowed" if found.kind == "special-value" else None

@@ -30,6 +30,13 @@ def attend(q, k, v, offset=None, scale=0.125):
     return np.nan_to_num(SOFTMAX(scores)) @ v
 
 
+def test_a_mask_read_with_the_wrong_strides_is_a_fault_of_layout():
+    def kernel(x, keep):
+        return SOFTMAX(np.where(keep.ravel("K").reshape(keep.shape), x, -np.inf))
+
+    assert only_finding(kernel, op="masked_softmax", quick=False).cause == "layout"
+
+
 def test_the_onset_of_an_overflow_is_that_of_exp():
     finding = only_finding("naive")
     assert finding.magnitude_onset == pytest.approx(math.log(np.finfo(np.float32).max), rel=1e-3)

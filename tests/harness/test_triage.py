@@ -14,12 +14,6 @@ BY_CAUSE = itertools.groupby(reversed(CELLS), lambda mutant: mutant.cause)
 SAMPLE = [mutant for _, group in BY_CAUSE for mutant in itertools.islice(group, 3)]
 
 
-@pytest.fixture(autouse=True)
-def no_second_search(monkeypatch):
-    """It is slow, and test_passing.py covers it."""
-    monkeypatch.setattr("softfuzz.running.group.passing_options", lambda *_: "")
-
-
 @pytest.mark.parametrize("mutant", SAMPLE, ids=str)
 def test_each_mutant_gives_one_finding_with_its_cause(mutant):
     rows, n = kernels.NEEDS.get(mutant.variant, (9, 9))

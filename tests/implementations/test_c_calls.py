@@ -28,7 +28,7 @@ void pick(float *y, float *x, int *l, int r, int n) { EACH(i, r) y[i] = x[i * n 
 void pick64(float *y, float *x, int64_t *l, int r, int n) { EACH(i, r) y[i] = x[i * n + l[i]]; }
 void kept(float *x, const _Bool *keep, int n) { EACH(i, n) x[i] *= 2 * keep[i]; }
 void kept32(float *x, const int *keep, int n) { EACH(i, n) x[i] *= 2 * keep[i]; }
-float two(float *X, float *W, int *l, float *dW, int d, int n) {
+float two(float *X, float *W, int *l, float *dW, int d, int rows, int n) {
     EACH(i, d * n) dW[i] = 2 * W[i];
     return X[l[1]];
 }
@@ -103,7 +103,7 @@ def test_the_usual_signatures_need_no_option(folder, name, op, expected):
 
 def test_several_outputs_go_by_their_names(folder):
     kernel = kernel_for(
-        folder / "k.c", "linear_classifier", call="two(X, W, labels, dW, d, n + 0 * rows)"
+        folder / "k.c", "linear_classifier", call="two(X, W, labels, dW, d, rows, n)"
     )
     arguments = X, X.T.copy(), np.array([0, 1])
     for loss, gradient in (call(kernel, *arguments).values, from_snippet(kernel, *arguments)):
