@@ -81,6 +81,12 @@ def fixed_models(op: Op, format: Format, shape: Shape, evidence: Evidence) -> It
         padded = replace(sound, shift=lambda x: np.maximum(peak(x), 0))
         yield _padded(sound, -n % 8 or 8, 0.0)
         yield Model("size-boundary", "the maximum takes in padding of 0", padded)
+    if softcap := op.params.get("softcap"):
+        yield from _capped_padding(sound, n, softcap / op.params.get("temperature", 1.0))
+    if evidence.values and "temperature" in op.params:
+        narrow = replace(sound, load=rounded_to(format), shift=_highest)
+        mistake = f"the temperature is applied in {format.name}, before any upcast"
+        yield Model("low-precision", mistake, narrow, noise=1.0)
     if evidence.values:
         works = [rounded_to(each) for each in dict.fromkeys((format.accumulator, format))]
         for work in (*works, same):
@@ -100,6 +106,11 @@ def fixed_models(op: Op, format: Format, shape: Shape, evidence: Evidence) -> It
 
 def _no_shift(x: Array) -> Array:
     return np.zeros_like(x[..., :1])
+
+
+def _highest(x: Array) -> Array:
+    """The maximum, even if it has overflowed."""
+    return np.asarray(x.max(axis=-1, keepdims=True))
 
 
 def _in_range_of(work: Step) -> Core:
@@ -238,6 +249,12 @@ def _padded(core: Core, extra: int, fill: float) -> Model:
 
     mistake = f"the row is padded with {'a finite value' if fill else 0}"
     return Model("size-boundary", mistake, replace(core, summed=pad))
+
+
+def _capped_padding(core: Core, n: int, cap: float) -> Iterator[Model]:
+    mistake = "the row is padded with -inf before the soft cap, which makes the padding finite"
+    for extra in sorted({-n % 2**power for power in range(1, 16)} - {0}):
+        yield replace(_padded(core, extra, -cap), mistake=mistake)
 
 
 def _low_precision(core: Core, op: Op, format: Format) -> Iterator[Model]:

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import fused_kernels
 import numpy as np
 import pytest
 
@@ -35,6 +36,19 @@ def test_a_mask_read_with_the_wrong_strides_is_a_fault_of_layout():
         return SOFTMAX(np.where(keep.ravel("K").reshape(keep.shape), x, -np.inf))
 
     assert only_finding(kernel, op="masked_softmax", quick=False).cause == "layout"
+
+
+@pytest.mark.parametrize(
+    ("variant", "op", "dtype", "params", "cause"),
+    [
+        ("DividesInHalf", "softmax", "float16", {"temperature": 1e-4}, "low-precision"),
+        ("CapsItsPadding", "cross_entropy", "float32", {"softcap": 30.0}, "size-boundary"),
+    ],
+)
+def test_a_mistake_with_a_parameter_is_named(variant, op, dtype, params, cause):
+    kernel = getattr(fused_kernels, variant)(**params).kernel(op)
+    finding = only_finding(kernel, op=op, dtype=dtype, params=params, framework="torch")
+    assert finding.cause == cause
 
 
 def test_the_onset_of_an_overflow_is_that_of_exp():
