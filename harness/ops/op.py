@@ -41,6 +41,7 @@ class Op:
     by: tuple[str, ...] = ("x",)  # what --grad differentiates by
     gradient_name: str = ""  # by default, its own name and _grad
     forward: "Op | None" = None  # the op that this one differentiates
+    focus: str = "x"  # of a divergence's two arrays of logits, the one that `logits` reads
 
     accurate: bool = False  # whether it has the accurate grade
     logarithmic: bool = False  # a tiny probability still moves the result
@@ -178,11 +179,11 @@ class Op:
 
     def holding(self, x: Array, sizes: Sizes) -> dict[str, Array]:
         """Those arguments that make these the logits. `sizes` may ask for other axes' lengths."""
-        return {"x": x}
+        return {self.focus: x}
 
     def logits(self, case: Case) -> Array:
         """A float64 table, before any mask or parameter. It may be the argument itself."""
-        return case["x"].astype(np.float64, copy=False)
+        return case[self.focus].astype(np.float64, copy=False)
 
     def with_logits(self, format: Format, case: Case, x: Array) -> Case:
         """The same case with another table of logits, of the same shape."""

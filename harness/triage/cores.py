@@ -67,7 +67,7 @@ class Core:
     probability: Step = same
     log_probability: Step = same
     before_log: Step | None = None  # if given, log p is the log of what this makes of p
-    skips_zeros: bool = True  # the gradient of that log is not taken where its cotangent is 0
+    skips_zeros: bool = True  # a weight or cotangent of 0 silences that log's infinity
     absorbed: Step | None = None  # if given, log p is x less what this makes of the logsumexp
     squared_total: Step | None = None  # if given, the gradient divides by what this makes of it
 

@@ -1,5 +1,6 @@
 """Changes that each take one possible trigger out of a case's values or strides."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -24,15 +25,42 @@ def peaks(space: Space, case: Case) -> Array:
     return np.where(np.isfinite(peak), peak, 0)
 
 
+def views(space: Space) -> list[Space]:
+    """One for each array of logits, of which a divergence has two."""
+    op = space.op
+    if len(op.logit_names) < 2 or not op.signature.by_rows:
+        return [space]
+    return [replace(space, op=replace(op, focus=name)) for name in op.logit_names]
+
+
+def most_extreme_view(space: Space, case: Case) -> Space:
+    """Shrinking leaves the logits that are to blame the furthest from 0."""
+    return max(
+        views(space), key=lambda view: np.nan_to_num(np.abs(view.op.logits(case)).max(), nan=np.inf)
+    )
+
+
+def in_every_view(change: Callable[..., Case]) -> Callable[..., Case]:
+    @functools.wraps(change)
+    def changed(space: Space, case: Case, *more: float) -> Case:
+        for view in views(space):
+            case = change(view, case, *more)
+        return case
+
+    return changed
+
+
 def contiguous(space: Space, case: Case) -> Case:
     return replace(case, strides={})
 
 
+@in_every_view
 def without_nan(space: Space, case: Case) -> Case:
     x = space.op.logits(case)
     return space.with_logits(case, np.where(np.isnan(x), peaks(space, case), x))
 
 
+@in_every_view
 def without_infinite_rows(space: Space, case: Case) -> Case:
     x, empty = space.op.logits(case), space.op.visible(case).max(axis=1, keepdims=True) == -np.inf
     case = space.with_logits(case, np.where(empty | (x == np.inf), peaks(space, case), x))
@@ -46,6 +74,7 @@ def _keep(case: Case, where: Array | bool) -> Case:
     )
 
 
+@in_every_view
 def unmasked(space: Space, case: Case, depth: float = 0.0) -> Case:
     """Masked entries become ordinary ones, this far below their row's lowest."""
     seen = space.op.visible(case)
@@ -64,14 +93,17 @@ def shifted(space: Space, case: Case, shift: Array | float) -> Case:
         )
 
 
+@in_every_view
 def recentred(space: Space, case: Case) -> Case:
     return shifted(space, case, peaks(space, case))
 
 
+@in_every_view
 def raised_to_zero(space: Space, case: Case) -> Case:
     return shifted(space, case, np.minimum(peaks(space, case), 0))
 
 
+@in_every_view
 def narrowed(space: Space, case: Case) -> Case:
     """No finite logit stays far from its row's maximum."""
     x, peak = space.op.logits(case), peaks(space, case)

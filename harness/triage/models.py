@@ -49,7 +49,9 @@ class Model:
             name: self.arguments(wide(array)) if is_float(array) else array
             for name, array in case.arrays.items()
         }
-        arithmetic = Arithmetic(Plain, Precision.of(format), core=self.core)
+        arithmetic = Arithmetic(
+            Plain, Precision.of(format), ieee=not self.core.skips_zeros, core=self.core
+        )
         outputs = [np.ravel(each.value.rough) for each in op.evaluate(arithmetic, arrays)]
         return wide(format.round(np.concatenate(outputs)))
 

@@ -56,7 +56,7 @@ def plain_sides(space: Space, case: Case) -> Case:
     """The same logits, with plain values in every other argument."""
     if not space.op.signature.by_rows:
         return case
-    return case.with_arrays(**space.op.plain(space.format, case["x"]).arrays)
+    return case.with_arrays(**space.op.plain(space.format, case[space.op.focus]).arrays)
 
 
 def _move_offset(shrinker: Shrinker) -> None:

@@ -114,6 +114,8 @@ class Triage:
         if kind not in found.trial.faults:
             found = replace(found, note=ONLY_STABLE)
         else:
+            if bench.space.op.holds_logits:
+                bench.space = interventions.most_extreme_view(bench.space, small.case)
             found, model = diagnose(bench, found, fit)
         scope = self.scope.without(bench, found)
         if not self._explained(found):

@@ -51,6 +51,24 @@ def test_a_mistake_with_a_parameter_is_named(variant, op, dtype, params, cause):
     assert finding.cause == cause
 
 
+def test_a_trigger_is_found_in_the_second_row_of_a_divergence():
+    def kernel(x, y):
+        return (SOFTMAX(y) * (LOG_SOFTMAX(y) - LOG_SOFTMAX(x))).sum(axis=1)
+
+    finding = only_finding(kernel, op="kl_divergence")
+    assert (finding.cause, finding.triggers) == ("masking", (triggers.MASKS,))
+
+
+def test_an_onset_is_found_in_the_second_row_of_a_divergence():
+    def kernel(x, y):
+        p = SOFTMAX(y)
+        return np.where(y == -np.inf, 0, p * (np.log(p) - LOG_SOFTMAX(x))).sum(axis=1)
+
+    finding = only_finding(kernel, op="kl_divergence", no_masks=True)
+    assert finding.cause == "log-of-softmax"
+    assert finding.magnitude_onset == pytest.approx(150 * math.log(2), rel=0.01)
+
+
 def test_the_onset_of_an_overflow_is_that_of_exp():
     finding = only_finding("naive")
     assert finding.magnitude_onset == pytest.approx(math.log(np.finfo(np.float32).max), rel=1e-3)
