@@ -21,6 +21,10 @@ from softfuzz.ops import OPS
 from softfuzz.ops.draw import Draw
 
 LENGTHS = (8, 1024, 131072)
+SHOWN = (
+    *("softmax", "log_softmax", "cross_entropy", "softmax_vjp", "kl_divergence"),
+    *("linear_classifier", "attention"),
+)
 ELEMENTS = 2**20
 LOOP_ELEMENTS = 2**14  # the loops get no more than this, unless one row is longer
 
@@ -101,7 +105,7 @@ def main(names):
     row("mpmath loop, elements a second", "", (f"{base[n]:,.0f}" for n in LENGTHS))
     for name, label in (("flint", "python-flint loop"), ("numpy", "NumPy's softmax, the limit")):
         row(label, "float64", (f"{rates[n][name] / base[n]:.0f}×" for n in LENGTHS))
-    for op in (OPS[name] for name in names or OPS if not name.endswith("_attention")):
+    for op in (OPS[name] for name in names or SHOWN):
         for dtype in FORMATS if op.name == "softmax" else ("float64", "float32"):
             format = FORMATS[dtype]
             figures = [f"{judge_rate(op, format, n) / base[n]:.0f}×" for n in LENGTHS]
