@@ -25,6 +25,7 @@ lint: .venv-dev/$(STAMP)
 
 survey: .venv-dev/$(STAMP)
 	$(DEV)/python benchmarks/survey.py docs/survey.md
+	$(DEV)/ruff format docs/survey.md
 
 # It needs PyTorch's CUDA build, so leave TORCH_INDEX unset.
 gpu: .venv-dev/$(STAMP)
