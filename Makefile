@@ -15,7 +15,7 @@ compare: .venv/$(STAMP)
 	$(RUN)/softfuzz compare
 
 test: .venv-dev/$(STAMP)
-	$(DEV)/pytest -n 2
+	OMP_NUM_THREADS=1 $(DEV)/pytest -n 2
 
 lint: .venv-dev/$(STAMP)
 	$(DEV)/ruff check .
@@ -51,6 +51,7 @@ endif
 
 define install
 	$(1)/bin/pip install --quiet -e '$(2)' --config-settings editable_mode=strict
+	$(1)/bin/python -m compileall -q build
 	rm -f $(1)/installed-* && touch $@
 endef
 

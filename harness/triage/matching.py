@@ -55,7 +55,8 @@ class Matcher:
 
     def _errors(self, values: Array, measure: Measure) -> Array:
         true = measure.true.ravel()
-        overflows = np.isinf(values) & (values == wide(self.space.format.round(true)))
+        overflows = np.isinf(values)
+        overflows[overflows] = values[overflows] == wide(self.space.format.round(true[overflows]))
         return np.where(overflows, 0, _apart(values, true, measure))
 
     def _predicted(self, model: Model, trial: Trial) -> Array:

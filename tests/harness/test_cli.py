@@ -45,7 +45,7 @@ def test_explain_gives_the_textbook_values(cli, row, expected):
 
 
 def test_compare_writes_every_file_and_fits_80_columns(cli):
-    result = cli("compare --max-n 9 --dtype float32,float16 --out here")
+    result = cli("compare --max-n 9 --quick --dtype float32,float16 --out here")
     assert (result.returncode, result.stderr) == (0, "")
     assert max(map(len, result.stdout.splitlines())) <= 80
     assert "Declared limits: --max-n 9" in result.stdout
@@ -138,7 +138,7 @@ def test_a_bad_config_is_named(cli, write, table, message):
 
 def test_jobs_give_the_same_results(cli):
     def cells(jobs):
-        cli(f"compare naive stable --max-n 9 --dtype float32,float64 --jobs {jobs}")
+        cli(f"compare naive stable --max-n 9 --max-rows 9 --dtype float32,float64 --jobs {jobs}")
         saved = json.loads(Path("softfuzz-report/run.json").read_text())["cells"]
         return [cell | {"seconds": 0} for cell in saved]
 

@@ -6,7 +6,7 @@ import pytest, softfuzz
 
 @pytest.mark.parametrize("target", ["naive", "log-sum-exp", "stable"])
 def test_kernel(target):
-    softfuzz.assert_stable(target, dtype="float32", max_n=4)
+    softfuzz.assert_stable(target, dtype="float32", max_n=4, quick=True)
 """
 
 

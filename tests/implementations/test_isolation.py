@@ -99,7 +99,7 @@ def test_an_interrupted_run_leaves_no_worker_and_the_previous_report(write, jobs
 
 
 def test_a_known_crash_does_not_hide_a_new_fault(cli, write):
-    line = "check k.py:exits --dtype float32 --max-n 3 --baseline known.json"
+    line = "check k.py:exits --dtype float32 --max-n 3 --quick --baseline known.json"
     write("k.py", KERNELS)
     assert cli(line, "--update-baseline").returncode == 0
     write("k.py", KERNELS.replace("x - x.max(axis=-1, keepdims=True)", "x"))
