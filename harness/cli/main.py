@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import inspect
+import os
 import signal
 import sys
 import traceback
@@ -164,6 +165,9 @@ def _list() -> int:
 
 
 def main() -> None:
+    # The judge and the kernel take turns, so threads that spin while idle only slow the other.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     # Unwind on a termination as on Ctrl-C, so that workers end and no file is left half written.
     signal.signal(signal.SIGTERM, lambda *details: sys.exit(143))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
