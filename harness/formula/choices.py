@@ -18,7 +18,7 @@ def condition(like: Bounded, holds: Array, unsure: Array) -> Bounded:
     return arithmetic.bounded(value, np.asarray(unsure, np.float64) if unsure.any() else EXACT)
 
 
-def _doubt(x: Bounded) -> Floats:
+def read_error(x: Bounded) -> Floats:
     """A subnormal may also be read as zero."""
     return np.asarray(x.slack + np.where(x.size < x.precision.sum_floor, x.size, 0.0))
 
@@ -32,7 +32,7 @@ def _difference(a: Bounded, b: Bounded) -> Floats:
 def compared(relation: Callable[[Array, float], Array], a: Bounded, b: Bounded) -> Bounded:
     if a is b:  # a test for NaN, which no rounding changes
         return condition(a, relation(_difference(a, a), 0.0), np.isinf(a.slack))
-    difference, margin = _difference(a, b), _doubt(a) + _doubt(b)
+    difference, margin = _difference(a, b), read_error(a) + read_error(b)
     return condition(a, relation(difference, 0.0), (margin > 0) & ~(np.abs(difference) > margin))
 
 
@@ -71,7 +71,7 @@ def maximum(a: Bounded, b: Bounded) -> Bounded:
 
     def wins() -> Bounded:
         """At a tie, libraries give the gradient to either, or half to each."""
-        return condition(a, first, ~(np.abs(difference) > _doubt(a) + _doubt(b)))
+        return condition(a, first, ~(np.abs(difference) > read_error(a) + read_error(b)))
 
     return a.arithmetic.bounded(
         b.value.where(first, a.value),
@@ -103,7 +103,7 @@ def _row_maximum(x: Bounded) -> Bounded:
         error = np.where(np.isnan(reach), np.inf, reach)
 
     def gradient(g: Bounded) -> Bounded:
-        rivals = ~(gap > _doubt(x) + _doubt(peak).reshape(column))
+        rivals = ~(gap > read_error(x) + read_error(peak).reshape(column))
         unsure = rivals & (rivals.sum(axis=-1, keepdims=True) > 1)
         at_top = np.arange(x.shape[-1]) == top[..., None]
         return _only(condition(x, at_top, unsure), g.reshape(column))
@@ -117,7 +117,7 @@ class _Ranking:
     def __init__(self, x: Bounded) -> None:
         self.order = np.argsort(-x.value.rough, axis=-1, kind="stable")
         self.sorted = moves.moved(x, lambda array: np.take_along_axis(array, self.order, -1))
-        values, doubt = self.sorted.value.rough, 2 * _doubt(self.sorted)
+        values, doubt = self.sorted.value.rough, 2 * read_error(self.sorted)
         lowest = np.minimum.accumulate(values - doubt, axis=-1)
         highest = np.maximum.accumulate((values + doubt)[..., ::-1], axis=-1)[..., ::-1]
         overlap = ~(lowest[..., :-1] > highest[..., 1:])

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.dtypes import Array, Floats
 from ..oracle.number import Number
-from . import family, functions, moves
+from . import choices, family, functions, moves
 from .bounded import Bounded
 
 # The finer tiers lack erf, sin, cos and expm1, so these come from float64's, with this much error.
@@ -37,7 +37,7 @@ def power(x: Bounded, exponent: float) -> Bounded:
     base = (x.value * np.sign(operand)).where(edge, 1.0)
     value = ((base.log() * float(exponent)).exp() * np.sign(plain)).where(edge, plain)
 
-    slack = x.slack + np.where(x.size < precision.sum_floor, x.size, 0.0)
+    slack = choices.read_error(x)
     share = slack / x.size
     ends = (np.log1p(share), np.log1p(-np.minimum(share, 1.0)))
     moved = size * np.maximum(*(np.abs(np.expm1(exponent * end)) for end in ends))
@@ -111,7 +111,7 @@ def x_log_x(x: Bounded) -> Bounded:
     edge = ~((operand > 0) & np.isfinite(operand))
     base = x.value.where(edge, 1.0)
     value = (base * base.log()).where(edge, np.where(operand < 0, np.nan, operand))
-    slack = x.slack + np.where(x.size < precision.sum_floor, x.size, 0.0)
+    slack = choices.read_error(x)
     # Over an interval of this width, the mean slope is within 2 of the log of its far end.
     moved = np.where(slack > 0, slack * (np.abs(np.log(x.size + slack)) + 2), 0.0)
     error = moved + (precision.call + 2 * precision.work_unit) * (np.abs(value.rough) + moved)

@@ -92,10 +92,6 @@ def sum(x: Bounded, axis: int = -1, keepdims: bool = False) -> Bounded:
     return moves.reduced(_row_sum, x, axis, keepdims)
 
 
-def mean(x: Bounded, axis: int = -1, keepdims: bool = False) -> Bounded:
-    return sum(x, axis, keepdims) / x.shape[axis]
-
-
 def _row_sum(x: Bounded) -> Bounded:
     if x.arithmetic.core:
         return x.arithmetic.core.sum(x)

@@ -6,7 +6,7 @@ Its `rows` are the queries, and `n` counts the keys.
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -92,10 +92,6 @@ def _attention(
 
 class Attention(Op):
     """It works on arrays of (batch, heads, length, d), and turns them to and from the layout."""
-
-    @cached_property
-    def values(self) -> dict[str, Any]:
-        return self.defaults | dict(self.params)
 
     def given(self, params: Mapping[str, Any]) -> Op:
         if self.forward:

@@ -68,6 +68,11 @@ class Op:
     def defaults(self) -> dict[str, Any]:
         return (SCALING if self.logit_names else {}) | self._own_defaults
 
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """Of all its parameters, given or not."""
+        return self.defaults | dict(self.params)
+
     def given(self, params: Mapping[str, Any]) -> "Op":
         """This op under parameters that have been checked."""
         if self.forward:
@@ -157,7 +162,7 @@ class Op:
         return gradients
 
     def outputs(self, arguments: Mapping[str, Any]) -> Sequence[Bounded]:
-        values = self.defaults | dict(self.params)
+        values = self.values
         scaled = {
             name: _scaled(arguments[name], values["softcap"], values["temperature"])
             for name in self.logit_names

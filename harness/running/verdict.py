@@ -170,10 +170,8 @@ def _findings(
 
 def _narrowed(task: Task, hunt: Hunt) -> list[Finding]:
     """What shows that a step is no longer in float32."""
-    bench, settings = (
-        Bench(hunt.bench.caller, hunt.bench.space, hunt.inside.judge),
-        task.spec.settings,
-    )
+    bench = Bench(hunt.bench.caller, hunt.bench.space, hunt.inside.judge)
+    settings = task.spec.settings
     failures = [hunt.inside.failure] if hunt.inside.failure else []
     return [
         replace(
@@ -186,10 +184,8 @@ def _narrowed(task: Task, hunt: Hunt) -> list[Finding]:
 
 
 def _distinct(gate: Gate, change: Change) -> bool:
-    failure, case = change.failure, change.failure.case
-    if failure.row is not None:
-        case = case.take("rows", np.array([failure.row]))
-    return not gate.may_be_known(failure.kind, case, np.array([failure.used])).any()
+    failure = change.failure
+    return not gate.may_be_known(failure.kind, failure.alone, np.array([failure.used])).any()
 
 
 def _repeats(found: Found, grown: Sequence[Found]) -> bool:

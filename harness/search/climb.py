@@ -9,7 +9,7 @@ from ..core.dtypes import Array, wide
 from ..ops.case import Case
 from ..ops.draw import Draw
 from . import sampled
-from .batches import Batch, complete, rows_in
+from .batches import Batch, complete
 from .space import Space
 from .sweep import fair_shape
 
@@ -43,8 +43,7 @@ def _starts(space: Space, rng: np.random.Generator) -> Iterator[Case]:
     if space.op.samplers:
         every = sampled.swept_sizes(space)
         sizes = every[min(2, len(every) - 1)]
-        draw = Draw(rng, space.format, rows_in(sizes), sizes.get("n", 1))
-        yield space.fit(next(iter(space.op.samplers.values()))(draw, sizes))
+        yield sampled.sample(space, rng, sizes, next(iter(space.op.samplers))).case
         shapes = dict.fromkeys([*shapes][:1] if space.op.holds_logits else ())
     for rows, n in shapes:
         if rows * n <= LARGEST_POPULATION:

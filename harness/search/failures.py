@@ -31,6 +31,13 @@ class Failure:
     previous: Case | None
 
     @property
+    def alone(self) -> Case:
+        """The failing row without its batch, where rows are judged one by one."""
+        if self.row is None or self.case.rows == 1:
+            return self.case
+        return self.case.take("rows", np.array([self.row]))
+
+    @property
     def rank(self) -> tuple[float, ...]:
         """The lower, the sooner it makes a good reproducer: grave, plain, short, and then worst."""
         size = max(self.case.n, SHORT)

@@ -48,7 +48,7 @@ def sweep(space: Space, rng: np.random.Generator) -> Iterator[Batch]:
     # Strides matter most where every axis is longer than 1.
     varied = max(every, key=lambda sizes: sum(size > 1 for size in sizes.values()))
     yield from batches.strided(
-        space, _sample(space, rng, varied, next(iter(space.op.samplers))).case
+        space, sample(space, rng, varied, next(iter(space.op.samplers))).case
     )
 
 
@@ -66,12 +66,12 @@ def _at(space: Space, rng: np.random.Generator, sizes: Sizes, turn: int) -> Iter
         later = names[FIRST_SAMPLERS:]
         more = [later[(turn + step) % len(later)] for step in range(max(1, room - FIRST_SAMPLERS))]
         names = [*names[:FIRST_SAMPLERS], *more] if room else [names[turn % FIRST_SAMPLERS]]
-    drawn = (_sample(space, rng, sizes, name) for name in names)
+    drawn = (sample(space, rng, sizes, name) for name in names)
     for pair in itertools.zip_longest(_regimes(space, rng, sizes, room), drawn):
         yield from filter(None, pair)
 
 
-def _sample(space: Space, rng: np.random.Generator, sizes: Sizes, name: str) -> Batch:
+def sample(space: Space, rng: np.random.Generator, sizes: Sizes, name: str) -> Batch:
     draw = Draw(rng, space.format, rows_in(sizes), sizes.get("n", 1))
     return Batch.of(name, space.fit(space.op.samplers[name](draw, sizes)))
 

@@ -9,6 +9,7 @@ from ..core.settings import LONGEST_ROW
 from ..inputs.regimes import regime_names
 from . import batches, sampled
 from .batches import SMALL, Batch
+from .sampled import SIZE_REGIMES
 from .space import QUICK_SWEEP_ROWS, Space
 
 Shape = tuple[int, int]
@@ -41,8 +42,8 @@ MORE_LENGTHS = tuple(
 )
 HEIGHTS = (1, 2, 33, 257, 1025, 4097, 65537)  # for a fixed length
 SHAPE_BUDGET = 2**20  # elements; a shape that would need more gets fewer regimes
-# But these many at least: all the regimes that show faults of size, or, past 2**18, the first few.
-SIZE_REGIMES, FEWEST_ON_LONGEST = 7, 3
+# But it gets all the regimes that show faults of size, or, past 2**18, these many of them.
+FEWEST_ON_LONGEST = 3
 POOLED_TURNS = 6  # a pooled op takes a call for each regime, so its shapes share out the others
 REPEATS_OF_TINY = 16  # under a fixed length there are few shapes, so tiny ones are repeated
 

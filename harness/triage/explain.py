@@ -63,7 +63,7 @@ def as_it_was(bench: Bench, failure: Failure, note: str = "") -> Found | None:
     if note:
         return replace(found, note=note)
     if failure.row is not None:
-        alone = bench.space.fit(failure.case.take("rows", np.array([failure.row])))
+        alone = bench.space.fit(failure.alone)
         if kind in (trial := quiet.attempt(alone, "confirm")).faults:
             return replace(found, trial=trial)
     if kind in quiet.attempt(failure.case).faults or bench.caller.stopped:

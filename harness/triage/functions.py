@@ -63,7 +63,7 @@ def other_function(judge: Judge, probes: Probes) -> tuple[str, ...]:
         if fits(_given(op, {name: 0.0})):
             return _options({name: 0})
     for name in (name for name in STARTS if name in op.defaults):
-        present = (op.defaults | dict(op.params))[name]
+        present = op.values[name]
         if name == "scale" and not present:
             present = probes.failure.case.sizes["d"] ** -0.5
         value = _fitted(judge, name, wrong[-FITTED_ON:])

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from ..ops.case import Case
 from ..search.failures import PROBE, SHORT, STATE, Failure
 from ..search.trial import FATAL_KINDS, VALUE_KINDS, Bench, Trial
@@ -54,7 +52,7 @@ class Triage:
     def _sort(self, queue: list[Failure]) -> None:
         # A fault on ordinary rows comes first, as it shows in many ways on the others.
         for failure in (each for each in queue if each.origin == "ordinary"):
-            case = _alone(failure) if self.scope.space.quick else failure.case
+            case = failure.alone if self.scope.space.quick else failure.case
             if failure.kind in VALUE_KINDS and case.n <= SHORT and case.rows * case.n <= 2 * CHEAP:
                 self._pursue(failure, interventions.ordinary(self.scope.space, case))
         tried = set()
@@ -69,7 +67,7 @@ class Triage:
 
     def _settled_alone(self, failure: Failure) -> bool:
         """Try the failing row without its batch. True if the batch then has no more to tell."""
-        case, alone = failure.case, _alone(failure)
+        case, alone = failure.case, failure.alone
         if alone is case:
             return False
         if self._pursue(failure, alone):
@@ -158,19 +156,13 @@ class Triage:
         if found.kind not in VALUE_KINDS or found.cause in ("stale-state", "nan-swallowed"):
             return
         for failure in (each for each in self.failures if each.kind in VALUE_KINDS):
-            case, outcome = _alone(failure), failure.outcome
+            case, outcome = failure.alone, failure.outcome
             if not is_realistic(self.scope.space.op, case):
                 continue
             if _in_scope(self.scope, failure, case) and not _in_scope(remaining, failure, case):
                 if case is not failure.case:
                     outcome = replace(outcome, values=(outcome.values[0][failure.row][None],))
                 yield self.bench.judged(case, outcome)
-
-
-def _alone(failure: Failure) -> Case:
-    if failure.row is None or failure.case.rows == 1:
-        return failure.case
-    return failure.case.take("rows", np.array([failure.row]))
 
 
 def _in_scope(scope: Scope, failure: Failure, case: Case) -> bool:

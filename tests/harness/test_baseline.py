@@ -6,21 +6,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from softmax_source import MAXIMUM, SOFTMAX
 
 import kernels
 import softfuzz
 from softfuzz.core.settings import Settings
 from softfuzz.running.job import baseline_name
-
-SOFTMAX = """
-import numpy as np
-
-def softmax(x):
-    e = np.exp(x - {shift})
-    {extra}
-    return e / e.sum(axis=-1, keepdims=True)
-"""
-MAXIMUM = "x.max(axis=-1, keepdims=True)"
 
 
 def check(*variants, name="mine", **options):

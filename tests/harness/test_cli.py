@@ -6,19 +6,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from softmax_source import SOFTMAX
 from typer.testing import CliRunner
 
 from softfuzz.cli.main import app
-
-SOFTMAX = """
-import numpy as np
-
-def softmax(x):
-    e = np.exp(x - {shift})
-    {extra}
-    return e / e.sum(axis=-1, keepdims=True)
-"""
-MAXIMUM = "x.max(axis=-1, keepdims=True)"
 
 
 def results(output, name):
