@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import softfuzz
 from softfuzz.core.dtypes import FORMATS, is_float
+from softfuzz.inputs.draw import Draw
 from softfuzz.ops import OPS
-from softfuzz.ops.draw import Draw
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import attention_kernels
@@ -44,7 +44,7 @@ def agrees(kernel, case, x, reference):
         if "g" in op.roles:
             g = Draw(np.random.default_rng(0), format, *x.shape).noise()
             plain = plain.with_arrays(g=format.round(g))
-        arguments = op.fit(format, plain, None).arguments
+        arguments = op.inputs.fit(format, plain, None).arguments
     true, got = reference(case.op, *arguments), kernel(*(array.copy() for array in arguments))
     pairs = zip(got, true, strict=True) if isinstance(got, tuple) else [(got, true)]
     return all(

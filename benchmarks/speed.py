@@ -17,8 +17,8 @@ import numpy as np
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
 from softfuzz.implementations.builtin import function_of, stable
+from softfuzz.inputs.draw import Draw
 from softfuzz.ops import OPS
-from softfuzz.ops.draw import Draw
 
 LENGTHS = (8, 1024, 131072)
 SHOWN = (
@@ -76,7 +76,7 @@ def arguments_for(op, format, n):
         case = case.with_arrays(
             **{name: format.round(rng.standard_normal(x.shape)) for name in dense}
         )
-        return x.size, op.fit(format, case, None).arguments
+        return x.size, op.inputs.fit(format, case, None).arguments
 
 
 def judge_rate(op, format, n):

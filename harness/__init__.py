@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from .core.errors import SoftfuzzError as SoftfuzzError
     from .core.errors import UsageError as UsageError
     from .core.records import Finding as Finding
+    from .judging.closeness import assert_close as assert_close
     from .judging.public import exact as exact
     from .judging.public import judge as judge
-    from .references.closeness import assert_close as assert_close
     from .reports.report import Report as Report
 
 __version__ = "0.2.0"
@@ -27,7 +27,7 @@ _HOMES = {
     "Report": "reports.report",
     "SoftfuzzError": "core.errors",
     "UsageError": "core.errors",
-    "assert_close": "references.closeness",
+    "assert_close": "judging.closeness",
     "assert_stable": "api",
     "check": "api",
     "compare": "api",

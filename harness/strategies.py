@@ -18,10 +18,10 @@ from numpy.typing import DTypeLike
 
 from .core.dtypes import Array, Format, format_of, wide
 from .core.errors import UsageError, choose
+from .inputs.case import Case
+from .inputs.draw import Draw
 from .inputs.regimes import REGIMES, regime_names
 from .ops import op_named
-from .ops.case import Case
-from .ops.draw import Draw
 from .ops.op import Op
 
 __all__ = ["Recipe", "arguments", "logits", "recipes", "short_rows", "values"]
@@ -147,19 +147,23 @@ def shapes(draw: st.DrawFn, max_n: int | None = None) -> tuple[int, int]:
 def cases(draw: st.DrawFn, op: Op, format: Format, rows: st.SearchStrategy[Array]) -> Case:
     """Calls of the op around the logits that `rows` gives, or from its samplers at their shape."""
     x, rng = draw(rows), np.random.default_rng(draw(st.integers(0, 2**32 - 1)))
-    sampler = draw(st.sampled_from([None, *op.samplers] if op.holds_logits else [*op.samplers]))
+    sampler = draw(
+        st.sampled_from([None, *op.inputs.samplers] if op.logits else [*op.inputs.samplers])
+    )
     with np.errstate(all="ignore"):
         if sampler is None:
             case = op.drawn(Draw(rng, format, *x.shape), x)
         else:
-            shape = {"rows": len(x), "n": x.shape[1]} if op.holds_logits else {}
-            case = op.samplers[sampler](Draw(rng, format, *x.shape), {**op.swept_sizes[0], **shape})
+            shape = {"rows": len(x), "n": x.shape[1]} if op.logits else {}
+            case = op.sampled(
+                Draw(rng, format, *x.shape), sampler, {**op.inputs.swept_sizes[0], **shape}
+            )
         for name, role in list(op.roles.items())[1:]:
             size = case[name].size
             if not role.dtype and role.free and size <= BY_VALUE and draw(st.booleans()):
                 drawn = draw(st.lists(values(format.name), min_size=size, max_size=size))
                 case = case.with_arrays(**{name: format.round(np.reshape(drawn, case[name].shape))})
-        return op.fit(format, case, None)
+        return op.inputs.fit(format, case, None)
 
 
 def arguments(
@@ -174,12 +178,12 @@ def arguments(
     """Whole tuples of an op's arguments, inside its domain."""
     definition, format = op_named(op, params, causal), format_of(dtype)
     longest, masks = (
-        min(max_n or definition.longest, definition.longest),
-        masks and definition.masks,
+        min(max_n or definition.inputs.longest, definition.inputs.longest),
+        masks and definition.inputs.masks,
     )
 
     def at(shape: tuple[int, int]) -> st.SearchStrategy[Array]:
-        fair = (definition.height(*shape), shape[1])
+        fair = (definition.inputs.batch_rows(*shape), shape[1])
         return recipes(dtype, masks=masks, shapes=[fair]).map(Recipe.expand)
 
     def unmasked(case: Case) -> tuple[Array, ...]:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..core.dtypes import FORMATS, Array, Format, bits
+from ..core.dtypes import FORMATS, Array, Format, bits, is_float
 from ..core.errors import UnsupportedError, describe
 from ..core.layouts import arrange, folded
 from ..core.naming import Target as Target
@@ -118,6 +118,6 @@ class LocalKernel:
     def _own(self, value: Array) -> Array:
         """A copy, as the kernel may reuse its buffer."""
         wanted = self.spec.format.dtype
-        if value.dtype != wanted and value.itemsize <= wanted.itemsize:
+        if is_float(value) and value.dtype != wanted and value.itemsize <= wanted.itemsize:
             raise WrongOutputError(f"returned {value.dtype} for {wanted} arguments")
         return np.array(value, np.float64 if value.itemsize > 8 else None, order="C")

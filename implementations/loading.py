@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import UsageError, choose, describe
+from ..core.errors import InapplicableError, UsageError, choose, describe
 from ..core.naming import name_of as name_of
 from ..core.naming import target_of as target_of
 from . import builtin, neighbours
@@ -27,6 +27,8 @@ def load(spec: Spec) -> Kernel:
     target = spec.target
     if not isinstance(target, str):
         return functions.load(spec, target, _import_line(target_of(target)))
+    if spec.signature.weights and (":" not in target or declares_dtypes(target)):
+        raise InapplicableError("it has no parameters")
     if spec.settings.like and not _takes_any_shape(spec, target):
         raise UsageError(
             f"--like applies to Python functions, and {target} takes rows of logits. Give their "

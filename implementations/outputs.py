@@ -1,5 +1,6 @@
 """Turn whatever a kernel returns into NumPy arrays of the op's shapes."""
 
+import importlib
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import FORMATS, Array, is_float
+from ..core.dtypes import Array, is_float
 from ..core.errors import UsageError, describe
 from ..core.layouts import folded
 from ..core.signatures import Shape, Signature
@@ -25,9 +26,11 @@ def as_array(value: Any) -> Array:
     """Bit for bit, from NumPy, PyTorch, JAX or nested lists."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        if value.dtype == torch.bfloat16:
-            return np.asarray(value.view(torch.int16).numpy()).view(FORMATS["bfloat16"].dtype)
+        name = str(value.dtype).removeprefix("torch.")
+        if name != "bfloat16" and not name.startswith("float8"):
+            return np.asarray(value.numpy(force=True))
+        patterns = value.detach().view(torch.int16 if name == "bfloat16" else torch.int8)
+        value = patterns.numpy(force=True).view(getattr(importlib.import_module("ml_dtypes"), name))
     return np.asarray(value)
 
 
@@ -36,17 +39,20 @@ def read_outputs(
 ) -> tuple[Array, ...]:
     """`given` has the shapes of the arguments by rows, and so does the result of this."""
     shapes = signature.shapes(given)
-    if len(shapes) == 1:
+    if len(shapes) == 1 and not signature.weights:
         result = [result]
     elif not isinstance(result, tuple | list) or len(result) != len(shapes):
         raise WrongShapeError(f"returned {_type(result)}, not ({', '.join(signature.returns)})")
     outputs = []
-    for value, shape in zip(result, shapes, strict=True):
+    for name, value, shape in zip(signature.returns, result, shapes, strict=True):
         try:
             array = as_array(value)
         except (TypeError, ValueError, RuntimeError) as error:
             raise WrongShapeError(f"returned {_type(value)} ({describe(error)})") from None
-        if not is_float(array):
+        if name in signature.integer_outputs:
+            if array.dtype.kind not in "iub":
+                raise WrongShapeError(f"returned {array.dtype} values for {name}, not integers")
+        elif not is_float(array):
             found = _type(value) if array.dtype == object else f"{array.dtype} values"
             raise WrongShapeError(f"returned {found}, not floating-point values")
         if signature.shape:

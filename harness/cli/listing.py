@@ -5,9 +5,9 @@ import re
 from ..core.dtypes import FORMATS
 from ..implementations.adapters.libraries import LIBRARIES
 from ..implementations.builtin import BUILTINS
+from ..inputs.attention_inputs import DENSE
 from ..inputs.regimes import REGIMES
 from ..ops import OPS
-from ..ops.attention_inputs import DENSE
 from ..reports.text import wrapped
 
 _SPACE = "·"

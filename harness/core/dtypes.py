@@ -116,3 +116,10 @@ def count_runs(array: Array) -> int:
     """How many stretches of equal values it has, in row order."""
     flat = bits(array).ravel()
     return int(np.count_nonzero(flat[1:] != flat[:-1])) + 1
+
+
+def floats_as(array: Array, dtype: DTypeLike) -> Array:
+    """Integers stay as they are, and complex values get parts of this dtype."""
+    if array.dtype == dtype or array.dtype.kind in "iub":
+        return array
+    return array.astype(np.result_type(dtype, 1j) if array.dtype.kind == "c" else dtype)

@@ -14,8 +14,16 @@ class UsageError(SoftfuzzError, ValueError):
     """A target, option or file that cannot be used."""
 
 
+class RefusedError(UsageError):
+    """A reference raised an exception on the arguments that it was given."""
+
+
 class UnsupportedError(SoftfuzzError):
     """A target has no such op or dtype, so that cell is untested."""
+
+
+class InapplicableError(UnsupportedError):
+    """A cell that nobody asked for by name does not apply to a target, and is left out."""
 
 
 class OutOfTimeError(SoftfuzzError):

@@ -123,6 +123,8 @@ def _reference(value: Any) -> str:
 def _examples(value: Any) -> str:
     if isinstance(value, str):
         return value
+    if callable(value):
+        return Named(label_of(value), value)
     examples = (value,) if dtype_name(value) else value
     if not isinstance(examples, tuple | list):
         raise TypeError
@@ -142,5 +144,8 @@ POSITIVE = number(lambda value: value > 0, "a finite number above 0")
 DURATION = Reader(_seconds, "a duration such as 30, 90s, 10m or 2h")
 DTYPE = Reader(_dtype, "a dtype")
 REFERENCE = Reader(_reference, "a function, a module, or a name such as file.py:function")
-EXAMPLES = Reader(_examples, "a tuple of example arguments, or a name such as file.py:function")
+EXAMPLES = Reader(
+    _examples,
+    "a tuple of example arguments, a function that returns one, or a name such as file.py:function",
+)
 ASSIGNMENTS = Reader(_assignments, "NAME=VALUE, or a mapping of names to numbers or words")

@@ -31,6 +31,8 @@ class Signature:
     lengths: Mapping[str, int] = field(default_factory=dict)
     # and, by their places in the call, Python for the arguments that are no arrays.
     literals: Mapping[int, str] = field(default_factory=dict)
+    integer_outputs: tuple[str, ...] = ()  # such as a router's experts
+    weights: tuple[str, ...] = ()  # a module's parameters, if it is differentiated by those
 
     def __hash__(self) -> int:
         return hash(self.name)

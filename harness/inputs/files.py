@@ -158,9 +158,11 @@ def _torch(file: Path) -> Iterator[_Entry]:
     def entries(name: str, value: Any) -> Iterator[_Entry]:
         if isinstance(value, torch.Tensor):
             try:
-                yield name, as_array(value)
-            except TypeError:  # float8, quantised or sparse
-                yield name, _Unreadable(str(value.dtype), tuple(value.shape))
+                array = as_array(value)
+            except TypeError:  # quantised or sparse
+                array = None
+            readable = array is not None and "float8" not in array.dtype.name
+            yield name, array if readable else _Unreadable(str(value.dtype), tuple(value.shape))
         elif isinstance(value, Mapping | list | tuple):
             for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
                 yield from entries(f"{name}.{key}".removeprefix("."), item)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..core.dtypes import Floats
-from ..ops.draw import Draw
+from .draw import Draw
 
 Regime = Callable[[Draw], Floats]
 REGIMES: dict[str, Regime] = {}

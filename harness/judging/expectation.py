@@ -1,15 +1,17 @@
 """What one piece of a call should return, and how far an output is from it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from ..budgets.bounded import Arithmetic, Claim
+from ..budgets.precision import Precision
 from ..core.dtypes import Array, Format, is_float
-from ..formula.bounded import Arithmetic, Claim
-from ..formula.precision import Precision
-from ..ops.case import Case
+from ..inputs.case import Case
+from ..ops.derived import Formula
 from ..ops.op import Op
 from ..oracle.number import Tier
 from ..oracle.pairs import Pair
@@ -45,6 +47,24 @@ def widen(array: Array) -> Array:
     return array.astype(np.float64 if is_float(array) else array.dtype, order, copy=False)  # type: ignore[call-overload,no-any-return]
 
 
+def as_table(array: Array) -> Array:
+    """One value for each row makes a column."""
+    return array.reshape(
+        (math.prod(array.shape[:-1]), array.shape[-1]) if array.ndim > 1 else (-1, 1)
+    )
+
+
+def unjudged(values: Array) -> Measure:
+    """For an output that has no true value."""
+    got = as_table(values).astype(np.float64)
+    zeros, column = np.zeros(got.shape), np.zeros((len(got), 1))
+    return Measure(got, zeros, zeros, zeros, zeros, np.full(got.shape, np.inf), column > 0, column)
+
+
+def widened(case: Case) -> Case:
+    return case.with_arrays(**{name: widen(array) for name, array in case.arrays.items()})
+
+
 def fast_tier(format: Format) -> Tier:
     return Pair if format.name == "float64" else Plain
 
@@ -52,7 +72,11 @@ def fast_tier(format: Format) -> Tier:
 class SpecialRows:
     """The rows of logits with no finite maximum, or with NaN or +inf under a mask."""
 
-    def __init__(self, op: Op, case: Case) -> None:
+    def __init__(self, op: Op | None = None, case: Case | None = None) -> None:
+        """With no op, there is no one table of logits, and no row is special."""
+        self.found, self.peak = np.zeros((1, 1), bool), np.zeros((1, 1))
+        if op is None or case is None:
+            return
         self.forward = op.forward is None
         self.seen = op.visible(case)
         self.peak = self.seen.max(axis=1, keepdims=True)  # NaN outranks +inf
@@ -170,9 +194,13 @@ class Expectation:
 
 def expect(op: Op, precision: Precision, case: Case, tier: Tier) -> list[Expectation]:
     """One expectation for each of the op's outputs."""
-    case = case.with_arrays(**{name: widen(array) for name, array in case.arrays.items()})
-    claims = [each.as_result() for each in op.evaluate(Arithmetic(tier, precision), case.arrays)]
-    if check := op.second_check(case):
+    formula = op.expect
+    assert isinstance(formula, Formula)
+    case = widened(case)
+    claims = [
+        each.as_result() for each in formula.bounds(op, Arithmetic(tier, precision), case.arrays)
+    ]
+    if check := formula.second_check(case):
         claims[0] = replace(claims[0], shape=check)
     rows = SpecialRows(op, case)
     return [Expectation(claim, rows, precision) for claim in claims]

@@ -2,34 +2,39 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Literal
 
 import numpy as np
 
-from ..core.dtypes import Array, Format, count_runs, format_of
-from ..formula.precision import Precision
-from ..ops.case import Case
+from ..budgets.precision import Precision
+from ..core.dtypes import Array, Format, count_runs, format_of, is_float
+from ..core.errors import RefusedError
+from ..inputs.case import Case
+from ..ops.derived import Formula
 from ..ops.op import Op
 from ..oracle.pairs import Pair
-from .expectation import Expectation, Measure, expect, expect_exactly, fast_tier, widen
+from .by_noise import ByNoise, tighten, too_loose
+from .expectation import Expectation, Measure, expect, expect_exactly, fast_tier, unjudged, widen
+from .noisy import CONFIRMING, SCREENING
 
 # screen: the fast tier alone. Its verdicts are sure; its ULP errors are lower bounds where a
 #     result cancels.
 # settle: pass the rows that a tier cannot settle on to the next.
-# confirm: mpmath alone.
+# confirm: mpmath alone; for the noise test, many fresh runs.
 Depth = Literal["screen", "settle", "confirm"]
 Expect = Callable[[Precision, Case], Sequence[Expectation]]
 
 # Elements judged at once: enough to outweigh NumPy's cost per call, yet within the cache.
 BLOCK = 2**16
+RECORDED_BLOCK = 2**18  # a reference is recorded anew for each
 # Runs of equal values in a case that cannot be cut by rows. With more, a matrix product would take
 # mpmath minutes, so double-double confirms it.
 MOST_FOR_MPMATH = 2**13
 
 
 @functools.cache
-def _keep_temporaries_on_the_heap() -> None:
+def keep_temporaries_on_the_heap() -> None:
     """Freeing one large block stops glibc from returning the judge's temporaries to the system
     after every piece, which would double its time."""
     np.empty(30 * 2**20, np.uint8)
@@ -49,8 +54,7 @@ class Judge:
 
         A measure has a row for each of the piece's; under a pooled op, one flat row.
         """
-        _keep_temporaries_on_the_heap()
-        first, *later = self._tiers(case, depth)
+        keep_temporaries_on_the_heap()
         precisions = [self._precision(values) for values in results]
         for rows in self._blocks(case, depth):
             piece, outputs = case, results
@@ -58,29 +62,62 @@ class Judge:
                 piece = Case(case.roles, {name: array[rows] for name, array in case.arrays.items()})
                 outputs = [[values[0].reshape(case.rows, -1)[rows]] for values in results]
             with np.errstate(all="ignore"):
-                expected = {precision: first(precision, piece) for precision in set(precisions)}
-                measures = [
-                    self._measure(piece, expected[precision], values, later)
-                    for precision, values in zip(precisions, outputs, strict=True)
-                ]
+                try:
+                    measures = self._of_piece(piece, precisions, outputs, depth)
+                except RefusedError:
+                    measures = [self._joined(list(map(unjudged, values))) for values in outputs]
             yield measures
+
+    def _of_piece(
+        self,
+        piece: Case,
+        precisions: Sequence[Precision],
+        outputs: Sequence[Sequence[Array]],
+        depth: Depth,
+    ) -> list[Measure]:
+        """A formula has derived budgets. Any other reference is judged by its noise."""
+        by_noise = ByNoise(self.op, piece, CONFIRMING if depth == "confirm" else SCREENING)
+        pairs = list(zip(precisions, outputs, strict=True))
+        if not isinstance(self.op.expect, Formula):
+            return [self._joined(by_noise.measures(*pair)) for pair in pairs]
+        first, *later = self._tiers(piece, depth)
+        expected = {precision: first(precision, piece) for precision in set(precisions)}
+        measures = [
+            self._measure(piece, expected[precision], values, later) for precision, values in pairs
+        ]
+        for measure, pair in zip(measures, pairs, strict=True):
+            if too_loose(self.format, measure.true, measure.budget) and by_noise.multiplies(
+                pair[0]
+            ):
+                tighten(measure, self._joined(by_noise.measures(*pair)))
+        return measures
+
+    def _joined(self, measures: Sequence[Measure]) -> Measure:
+        return _flat(measures) if self.op.pooled else measures[0]
 
     def measure(self, case: Case, values: Sequence[Array], depth: Depth) -> Measure:
         return _join([measure for (measure,) in self.pieces(case, [values], depth)])
 
+    def is_undefined(self, case: Case) -> bool:
+        """Whether the op's reference raises on these arguments, as topk(2) does on rows of one."""
+        try:
+            with np.errstate(all="ignore"):
+                self.op.expect.record(self.op, Precision.of(self.format), case)
+        except RefusedError:
+            return True
+        return False
+
     def _precision(self, values: Sequence[Array]) -> Precision:
-        """Under `inside`, a result that comes back wider than the inputs is held to its width."""
-        precision = Precision.of(self.format, self.grade, self.inside)
-        returned = min((format_of(value.dtype) for value in values), key=lambda f: f.precision)
-        if self.inside and returned.precision >= precision.steps.precision:
-            return replace(precision, output=precision.steps)
-        return precision
+        floats = [format_of(value.dtype) for value in values if is_float(value)]
+        returned = min(floats, key=lambda format: format.precision, default=self.format)
+        return Precision.of(self.format, self.grade, self.inside).returning(returned)
 
     def _blocks(self, case: Case, depth: Depth) -> Sequence[slice | None]:
         # mpmath is quickest on everything at once, as it then sees each distinct value once.
-        if self.op.pooled or depth == "confirm":
+        if self.op.pooled or (depth == "confirm" and isinstance(self.op.expect, Formula)):
             return [None]
-        count = min(case.rows, max(1, round(case.rows * case.n / BLOCK)))
+        block = BLOCK if isinstance(self.op.expect, Formula) else RECORDED_BLOCK
+        count = min(case.rows, max(1, round(case.rows * case.n / block)))
         step = -(-case.rows // count)
         return [slice(start, start + step) for start in range(0, case.rows, step)]
 

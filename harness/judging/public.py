@@ -8,14 +8,14 @@ import mpmath
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from ..budgets.precision import Precision
 from ..core.dtypes import FORMATS, Array, format_of, is_float
 from ..core.errors import UsageError
 from ..core.settings import LONGEST_ROW, parse_settings
 from ..core.signatures import LEADING, Shape
-from ..formula.precision import Precision
 from ..implementations.outputs import WrongOutputError, as_array, read_outputs
+from ..inputs.case import Case
 from ..ops import check_grade, op_named
-from ..ops.case import Case
 from ..ops.op import Op
 from ..oracle.precise import Precise
 from .expectation import cancelled, expect_exactly
@@ -121,5 +121,5 @@ def _case(op: Op, arguments: Sequence[ArrayLike]) -> tuple[Case, list[Shape]]:
             array = array.reshape(-1, *array.shape[array.ndim - len(role.axes) + 1 :])
         arrays[name] = array
     case = Case(op.roles, arrays)
-    op.check(case)
+    op.inputs.validation(case)
     return case, given

@@ -4,22 +4,25 @@ Its `rows` are the queries, and `n` counts the keys.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .. import formula as f
+from ..budgets import vocabulary as f
+from ..budgets.bounded import Bounded
 from ..core.dtypes import Array, Format, wide
 from ..core.errors import UsageError
-from ..formula import Bounded
-from . import attention_inputs
-from .case import Case
-from .draw import Draw
-from .op import OPS, Op, Sampler, Sizes, capped
-from .roles import Bias, Mask, Role, Values, scaled_down
+from ..inputs import attention_inputs
+from ..inputs.case import Case
+from ..inputs.draw import Draw
+from ..inputs.roles import Bias, Mask, Role, Values, scaled_down
+from ..inputs.source import Arrays, Sizes
+from .derived import SecondCheck, capped
+from .op import OPS, Op, op
+from .views import LogitView, masked_by_roles
 
 SCORES = "batch query_heads rows n"
 # However its scores move, a row of probabilities adds up to 1. This is far above any rounding.
@@ -90,73 +93,53 @@ def _attention(
     return result.swapaxes(1, 2) if layout == "bshd" else result
 
 
-class Attention(Op):
+@dataclass(frozen=True)
+class _Heads(LogitView):
     """It works on arrays of (batch, heads, length, d), and turns them to and from the layout."""
 
-    def given(self, params: Mapping[str, Any]) -> Op:
-        if self.forward:
-            return super().given(params)
-        values = self.defaults | dict(params)
-        for name in ("window", "align"):
-            if name in params and not values["causal"]:
-                raise UsageError(f"The parameter {name} applies to a causal mask; pass --causal.")
-
-        def laid(axes: str) -> str:
-            batch, heads, length, last = axes.split()
-            turned = values["layout"] == "bshd" and axes != SCORES
-            return " ".join((batch, length, heads, last)) if turned else axes
-
-        # From the top left, a query sees no more keys than there are queries before it.
-        square = values["causal"] and values["align"] == "top-left"
-        switches = {"is_causal": values["causal"], "enable_gqa": values["group"] > 1}
-        return replace(
-            self,
-            params=params,
-            roles={
-                name: replace(role, names=laid(role.names), group=values["group"])
-                for name, role in self.roles.items()
-            },
-            returns={"y": laid(self.returns["y"])},
-            keywords={name: True for name, wanted in switches.items() if wanted},
-            longest=LONGEST_SQUARE if square else LONGEST,
-        )
+    values: Mapping[str, Any]  # of the op's parameters
+    added: str | None  # the name of its mask or bias
 
     def turned(self, array: Array) -> Array:
         """q, k or v, from (batch, heads, length, d) to the layout, or back."""
         bshd = self.values["layout"] == "bshd"
         return np.ascontiguousarray(array.swapaxes(1, 2)) if bshd else array
 
-    def _scale(self, d: int) -> float:
+    def scale(self, d: int) -> float:
         return float(self.values["scale"] or d**-0.5)
 
-    def _full(self, sizes: Sizes) -> dict[str, int]:
+    def full(self, sizes: Sizes) -> dict[str, int]:
         full = {"batch": 1, "heads": 1, "d": self.values["head_size"], **sizes}
         return full | {"query_heads": full["heads"] * self.values["group"]}
 
-    def holding(self, x: Array, sizes: Sizes) -> dict[str, Array]:
-        full = self._full({"rows": len(x), **sizes})
+    @property
+    def hides_later_keys(self) -> bool:
+        return bool(self.values["causal"] and self.values["align"] == "top-left")
+
+    def table(self, case: Case) -> Array:
+        q, k = (wide(self.turned(case[name])) for name in "qk")
+        by_head = q.reshape(*k.shape[:2], -1, q.shape[-1]) * self.scale(q.shape[-1])
+        return np.asarray(by_head @ k.swapaxes(-1, -2)).reshape(-1, case.n)
+
+    def holding(self, x: Array, sizes: Sizes) -> Arrays:
+        full = self.full({"rows": len(x), **sizes})
         shape = tuple(full[axis] for axis in ("batch", "query_heads", "rows"))
         scores = np.resize(wide(x), (*shape, x.shape[1]))
         masked = scores == -np.inf
         # Without an argument for it, a mask can only be a very low score.
-        scores[masked] = 0 if self.masks else -np.finfo(np.float64).max
+        scores[masked] = 0 if self.added else -np.finfo(np.float64).max
         q, k, v = attention_inputs.one_hot(
-            scores, full["heads"], full["d"], self._scale(full["d"]), x.dtype
+            scores, full["heads"], full["d"], self.scale(full["d"]), x.dtype
         )
         arrays = {"q": self.turned(q), "k": self.turned(k), "v": self.turned(v)}
-        if masked.any() and "keep" in self.roles:
+        if masked.any() and self.added == "keep":
             arrays["keep"] = ~masked
-        if masked.any() and "bias" in self.roles:
+        if masked.any() and self.added == "bias":
             arrays["bias"] = np.where(masked, -np.inf, 0).astype(x.dtype)
         return arrays
 
-    def logits(self, case: Case) -> Array:
-        q, k = (wide(self.turned(case[name])) for name in "qk")
-        by_head = q.reshape(*k.shape[:2], -1, q.shape[-1]) * self._scale(q.shape[-1])
-        return np.asarray(by_head @ k.swapaxes(-1, -2)).reshape(-1, case.n)
-
     def hidden(self, case: Case) -> Array | None:
-        hidden = super().hidden(case)
+        hidden = masked_by_roles(case)
         if not self.values["causal"]:
             return hidden
         sizes = case.sizes
@@ -164,98 +147,125 @@ class Attention(Op):
         future = np.tile(future, (sizes["batch"] * sizes["query_heads"], 1))
         return future if hidden is None else future | hidden
 
-    @property
-    def hides_later_keys(self) -> bool:
-        return bool(self.values["causal"] and self.values["align"] == "top-left")
 
-    def second_check(self, case: Case) -> Callable[[Array], Array] | None:
-        """Under one-hot values, each row of the output is a distribution."""
-        v = case["v"]
-        if self.forward or v.min() < 0 or (v.sum(axis=-1, dtype=np.float64) != 1).any():
-            return None
+def _sampled(heads: _Heads, make: attention_inputs.Dense, draw: Draw, sizes: Sizes) -> Arrays:
+    d = sizes["d"]
+    queries = (sizes["batch"], sizes["query_heads"], sizes["rows"])
+    keys = (sizes["batch"], sizes["heads"], sizes["n"])
+    q, k, v = make(*(replace(draw, rows=math.prod(each), n=d) for each in (queries, keys)))
+    # The samplers aim at the default scale.
+    q = q * (d**-0.5 / heads.scale(d))
+    return {
+        name: heads.turned(draw.format.saturate(array).reshape(*shape, d))
+        for name, array, shape in (("q", q, queries), ("k", k, keys), ("v", v, keys))
+    }
 
-        def mass(error: Array) -> Array:
-            worst = np.abs(error) == np.abs(error).max(axis=-1, keepdims=True)
-            return np.where(worst, np.abs(error.sum(axis=-1, keepdims=True)) / MASS_ALLOWANCE, 0)
 
-        return mass
+def _in_range(heads: _Heads, format: Format, case: Case, max_abs: float | None) -> Case:
+    room = format.accumulator.largest / 16
+    q = format.saturate(wide(case["q"]), room / case.sizes["d"])
+    scale, reach = heads.scale(q.shape[-1]), max(1.0, np.abs(wide(q)).sum(axis=-1).max())
+    score = min(format.largest / 2, room, max_abs or room)
+    case = case.with_arrays(
+        q=q,
+        k=format.saturate(wide(case["k"]), min(score / scale, room) / reach),
+        v=format.saturate(wide(case["v"]), room / LAZY_WEIGHT / case.n),
+    )
+    return (
+        case.with_arrays(g=_cotangent_in_range(heads, format, case)) if "g" in case.roles else case
+    )
 
-    @property
-    def fixed_axes(self) -> tuple[str, ...]:
-        return ("query_heads", "d", "dv")
 
-    @property
-    def swept_sizes(self) -> Sequence[Sizes]:
-        return [self._full(sizes) for sizes in attention_inputs.swept_sizes(self.values)]
+def _cotangent_in_range(heads: _Heads, format: Format, case: Case) -> Array:
+    """Kernels round the scores' gradient to the dtype, and may scale dq and dk last of all."""
+    q, k, v = (max(1.0, float(np.abs(wide(case[name])).max())) for name in "qkv")
+    scale, readers = heads.scale(case.sizes["d"]), case.rows * heads.values["group"]
+    room = min(
+        format.largest / 4 / max(1.0, max(q, k) * scale),
+        format.accumulator.largest / 16 / max(q * readers, k) / max(1.0, scale),
+    )
+    excess = (np.abs(wide(case["g"])) / room).sum(axis=-1, keepdims=True) * v
+    return scaled_down(format, case["g"], excess.clip(0, np.finfo(np.float64).max))
 
-    @property
-    def samplers(self) -> Mapping[str, Sampler]:
-        return {name: partial(self._sampled, make) for name, make in attention_inputs.DENSE.items()}
 
-    def _sampled(self, make: attention_inputs.Dense, draw: Draw, sizes: Sizes) -> Case:
-        d = sizes["d"]
-        queries = (sizes["batch"], sizes["query_heads"], sizes["rows"])
-        keys = (sizes["batch"], sizes["heads"], sizes["n"])
-        q, k, v = make(*(replace(draw, rows=math.prod(each), n=d) for each in (queries, keys)))
-        # The samplers aim at the default scale.
-        q = q * (d**-0.5 / self._scale(d))
-        arrays = {
-            name: self.turned(draw.format.saturate(array).reshape(*shape, d))
-            for name, array, shape in (("q", q, queries), ("k", k, keys), ("v", v, keys))
-        }
-        return self.completed(draw, arrays)
-
-    def fit(self, format: Format, case: Case, max_abs: float | None) -> Case:
-        room = format.accumulator.largest / 16
-        q = format.saturate(wide(case["q"]), room / case.sizes["d"])
-        scale, reach = self._scale(q.shape[-1]), max(1.0, np.abs(wide(q)).sum(axis=-1).max())
-        score = min(format.largest / 2, room, max_abs or room)
-        fitted = {
-            "q": q,
-            "k": format.saturate(wide(case["k"]), min(score / scale, room) / reach),
-            "v": format.saturate(wide(case["v"]), room / LAZY_WEIGHT / case.n),
-        }
-        case = case.with_arrays(**fitted)
-        return case.with_arrays(g=self._cotangent_in_range(format, case)) if self.forward else case
-
-    def _cotangent_in_range(self, format: Format, case: Case) -> Array:
-        """Kernels round the scores' gradient to the dtype, and may scale dq and dk last of all."""
-        q, k, v = (max(1.0, float(np.abs(wide(case[name])).max())) for name in "qkv")
-        scale, readers = self._scale(case.sizes["d"]), case.rows * self.values["group"]
-        room = min(
-            format.largest / 4 / max(1.0, max(q, k) * scale),
-            format.accumulator.largest / 16 / max(q * readers, k) / max(1.0, scale),
+def _check_groups(case: Case) -> None:
+    sizes = case.sizes
+    if sizes["query_heads"] % sizes["heads"]:
+        raise UsageError(
+            f"q has {sizes['query_heads']} heads, which is no multiple of k's {sizes['heads']}."
         )
-        excess = (np.abs(wide(case["g"])) / room).sum(axis=-1, keepdims=True) * v
-        return scaled_down(format, case["g"], excess.clip(0, np.finfo(np.float64).max))
 
-    def check(self, case: Case) -> None:
-        sizes = case.sizes
-        if sizes["query_heads"] % sizes["heads"]:
-            raise UsageError(
-                f"q has {sizes['query_heads']} heads, which is no multiple of k's {sizes['heads']}."
-            )
+
+def _mass_check(case: Case) -> SecondCheck | None:
+    """Under one-hot values, each row of the output is a distribution."""
+    v = case["v"]
+    if "g" in case.roles or v.min() < 0 or (v.sum(axis=-1, dtype=np.float64) != 1).any():
+        return None
+
+    def mass(error: Array) -> Array:
+        worst = np.abs(error) == np.abs(error).max(axis=-1, keepdims=True)
+        return np.where(worst, np.abs(error.sum(axis=-1, keepdims=True)) / MASS_ALLOWANCE, 0)
+
+    return mass
+
+
+def _adapted(attention: Op) -> Op:
+    values = attention.values
+    for name in ("window", "align"):
+        if name in attention.params and not values["causal"]:
+            raise UsageError(f"The parameter {name} applies to a causal mask; pass --causal.")
+
+    def laid(axes: str) -> str:
+        batch, *middle, last = axes.split()
+        heads_first = sorted(middle, key=lambda axis: "heads" not in axis)
+        turned = values["layout"] == "bshd" and axes != SCORES
+        return " ".join([batch, *heads_first[:: -1 if turned else 1], last])
+
+    heads = _Heads(values, next(iter([*attention.roles][3:]), None))
+    switches = {"is_causal": values["causal"], "enable_gqa": values["group"] > 1}
+    inputs = replace(
+        attention.inputs,
+        fit=partial(_in_range, heads),
+        # From the top left, a query sees no more keys than there are queries before it.
+        longest=LONGEST_SQUARE if heads.hides_later_keys else LONGEST,
+        samplers={
+            name: partial(_sampled, heads, make) for name, make in attention_inputs.DENSE.items()
+        },
+        swept_sizes=[heads.full(sizes) for sizes in attention_inputs.swept_sizes(values)],
+    )
+    return replace(
+        attention,
+        roles={
+            name: replace(role, names=laid(role.names), group=values["group"])
+            for name, role in attention.roles.items()
+        },
+        returns={"y": laid(attention.returns["y"])},
+        keywords={name: True for name, wanted in switches.items() if wanted},
+        inputs=inputs,
+        logits=heads,
+    )
 
 
 def _define(name: str, **added: Role) -> None:
-    roles = {
-        "q": Values("batch query_heads rows d"),
-        "k": Values("batch heads n d"),
-        "v": Values("batch heads n dv"),
-    }
-    OPS[name] = Attention(
-        name,
-        _attention,
-        roles | added,
-        {"y": "batch query_heads rows dv"},
+    define = op(
+        name=name,
+        q=Values("batch query_heads rows d"),
+        k=Values("batch heads n d"),
+        v=Values("batch heads n dv"),
+        **added,
+        returns="batch query_heads rows dv",
         by=("q", "k", "v"),
+        adaptation=_adapted,
+        second_check=_mass_check,
         masks=bool(added),
         nan=False,
         domain="q, k or v not finite; scaled scores over half of the dtype's largest value",
-        longest=LONGEST,
-        height=lambda rows, n: min(rows, 33),
+        batch_rows=lambda rows, n: min(rows, 33),
+        fixed_axes=("query_heads", "d", "dv"),
+        validation=_check_groups,
         effort=8,
     )
+    OPS[name] = _adapted(define(_attention))
 
 
 _define("attention")

@@ -4,15 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from .. import formula as f
+from ..budgets import vocabulary as f
+from ..budgets.bounded import Bounded
+from ..budgets.family import surprisal
+from ..budgets.reverse import gradient
 from ..core.dtypes import Array, Format, wide
-from ..formula import Bounded
-from ..formula.family import surprisal
-from ..formula.reverse import gradient
-from .case import Case
-from .draw import Draw
-from .op import Op, Sizes, op
-from .roles import Labels, Style, Values
+from ..inputs.case import Case
+from ..inputs.draw import Draw
+from ..inputs.roles import Labels, Style, Values
+from ..inputs.source import Arrays, Sizes
+from .op import op
+from .views import LogitView
 
 LARGEST_PRODUCT = 2**14  # multiplications in one X·W
 SAMPLE_COUNTS = (1, 2, 33, 4, 2049, 16, 257)
@@ -26,34 +28,36 @@ _FEATURES: tuple[Style, ...] = (
 )
 
 
-class Classifier(Op):
+class _Products(LogitView):
     """The rows of W are the search's rows of logits, and each sample in X picks or mixes them."""
 
-    def holding(self, x: Array, sizes: Sizes) -> dict[str, Array]:
-        return {"X": np.eye(len(x), dtype=x.dtype), "W": x}
-
-    def logits(self, case: Case) -> Array:
+    def table(self, case: Case) -> Array:
         return np.asarray(wide(case["X"]) @ wide(case["W"]))
 
-    def with_logits(self, format: Format, case: Case, x: Array) -> Case:
+    def holding(self, x: Array, sizes: Sizes) -> Arrays:
+        return {"X": np.eye(len(x), dtype=x.dtype), "W": x}
+
+    def replaced(self, format: Format, case: Case, x: Array) -> Case:
         """Samples with equal logits share a row of W."""
         distinct, which = np.unique(x, axis=0, return_inverse=True)
         picks = which.reshape(-1, 1) == np.arange(len(distinct))
         return case.with_arrays(X=picks.astype(format.dtype), W=format.saturate(distinct))
 
-    def drawn(self, draw: Draw, x: Array, sizes: Sizes | None = None) -> Case:
-        # The count depends on the shape alone, to keep the number of distinct shapes low.
-        samples = SAMPLE_COUNTS[sum(x.shape) % len(SAMPLE_COUNTS)]
-        samples = min(samples, max(2, LARGEST_PRODUCT // x.size))
-        style = _FEATURES[draw.rng.integers(len(_FEATURES))]
-        features = np.asarray(style(replace(draw, rows=samples, n=len(x))), np.float64)
-        return self.completed(draw, {"X": draw.format.round(features), "W": x})
 
-    def fit(self, format: Format, case: Case, max_abs: float | None) -> Case:
-        limit = min(format.largest / 4, format.accumulator.largest / 16 / case.rows)
-        reach = max(1.0, np.abs(wide(case["X"])).sum(axis=1).max())
-        bound = min(limit, max_abs or limit) / reach
-        return case.with_arrays(W=format.saturate(wide(case["W"]), bound))
+def _with_samples(draw: Draw, x: Array) -> Arrays:
+    # The count depends on the shape alone, to keep the number of distinct shapes low.
+    samples = SAMPLE_COUNTS[sum(x.shape) % len(SAMPLE_COUNTS)]
+    samples = min(samples, max(2, LARGEST_PRODUCT // x.size))
+    style = _FEATURES[draw.rng.integers(len(_FEATURES))]
+    features = np.asarray(style(replace(draw, rows=samples, n=len(x))), np.float64)
+    return {"X": draw.format.round(features), "W": x}
+
+
+def _with_logits_in_range(format: Format, case: Case, max_abs: float | None) -> Case:
+    limit = min(format.largest / 4, format.accumulator.largest / 16 / case.rows)
+    reach = max(1.0, np.abs(wide(case["X"])).sum(axis=1).max())
+    bound = min(limit, max_abs or limit) / reach
+    return case.with_arrays(W=format.saturate(wide(case["W"]), bound))
 
 
 def _features(rows: int, n: int) -> int:
@@ -65,15 +69,16 @@ def _features(rows: int, n: int) -> int:
     W=Values("d n"),
     labels=Labels("rows"),
     returns={"loss": "", "dW": "d n"},
-    record=Classifier,
+    logits=_Products(),
+    around_logits=_with_samples,
+    fit=_with_logits_in_range,
     by=(),
     accurate=True,
-    logarithmic=True,
     masks=False,
     nan=False,
     domain="X or W not finite, or |X|·|W| over a quarter of the dtype's largest value",
     longest=1025,
-    height=_features,
+    batch_rows=_features,
     effort=4,
 )
 def linear_classifier(X: Bounded, W: Bounded, labels: Array) -> tuple[Bounded, Bounded]:

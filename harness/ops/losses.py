@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from .. import formula as f
+from ..budgets import vocabulary as f
+from ..budgets.bounded import Bounded
+from ..budgets.family import surprisal
 from ..core.dtypes import Array, Format, wide
-from ..formula import Bounded
-from ..formula.family import surprisal
-from .case import Case
+from ..inputs.case import Case
+from ..inputs.roles import Labels, Targets, counted, winner
+from ..inputs.source import then
 from .op import op
-from .roles import Labels, Targets, counted, winner
 from .rows import LOGITS
 
 # Targets that add up to within this of 1 are a distribution that was rounded to the dtype.
@@ -35,7 +36,6 @@ def _losses(
     returns="rows",
     keywords=BY_ROW,
     accurate=True,
-    logarithmic=True,
     effort=2,
 )
 def cross_entropy(
@@ -70,11 +70,10 @@ def _pooled_height(rows: int, n: int) -> int:
     x=LOGITS,
     labels=Labels("rows"),
     returns="",
-    logarithmic=True,
-    confine=_with_losses_in_range,
+    fit=then(_with_losses_in_range),
     domain="losses that overflow the dtype, or add up to over a quarter of the accumulator's "
     "largest value",
-    height=_pooled_height,
+    batch_rows=_pooled_height,
     effort=2,
 )
 def mean_cross_entropy(
@@ -106,8 +105,7 @@ def _with_a_distribution(format: Format, case: Case) -> Case:
     targets=Targets("rows n"),
     returns="rows",
     keywords=BY_ROW,
-    logarithmic=True,
-    confine=_with_a_distribution,
+    fit=then(_with_a_distribution),
     domain="targets that do not add up to 1, or that weigh a finite log-probability below half of "
     "the dtype's lowest value",
     effort=2,

@@ -2,33 +2,34 @@
 
 import numpy as np
 
-from .. import formula as f
+from ..budgets import vocabulary as f
+from ..budgets.bounded import Bounded
 from ..core.dtypes import Array, Format, wide
-from ..formula import Bounded
-from .case import Case
-from .draw import Draw
-from .op import Op, Sizes, op
-from .roles import Statistic, Values
+from ..inputs.case import Case
+from ..inputs.draw import Draw
+from ..inputs.roles import Statistic, Values
+from ..inputs.source import Arrays, Sizes, then
+from .op import op
+from .views import LogitView
 
 OUTPUT, LOGSUMEXP = Values("rows n"), Statistic("rows")
 
 
-class Merge(Op):
+class _Logsumexps(LogitView):
     """The two logsumexps are the ends of a row of logits, and `n` is the head size."""
 
-    def holding(self, x: Array, sizes: Sizes) -> dict[str, Array]:
-        return {"lse_a": x[:, 0].copy(), "lse_b": x[:, -1].copy()}
-
-    def logits(self, case: Case) -> Array:
+    def table(self, case: Case) -> Array:
         return wide(np.stack([case["lse_a"], case["lse_b"]], axis=1))
 
-    def drawn(self, draw: Draw, x: Array, sizes: Sizes | None = None) -> Case:
-        outputs = {name: OUTPUT.draw(draw, x) for name in "ab"}
-        return self.completed(draw, self.holding(x, {}) | outputs)
+    def holding(self, x: Array, sizes: Sizes) -> Arrays:
+        return {"lse_a": x[:, 0].copy(), "lse_b": x[:, -1].copy()}
 
-    def plain(self, format: Format, x: Array) -> Case:
-        outputs = {"a": np.ones_like(x), "b": np.full_like(x, -2)}
-        return self.completed(format, self.holding(x, {}) | outputs)
+    def plainly_holding(self, x: Array) -> Arrays:
+        return {**self.holding(x, {}), "a": np.ones_like(x), "b": np.full_like(x, -2)}
+
+
+def _with_outputs(draw: Draw, x: Array) -> Arrays:
+    return {**_Logsumexps().holding(x, {}), **{name: OUTPUT.draw(draw, x) for name in "ab"}}
 
 
 def _with_room_to_add(format: Format, case: Case) -> Case:
@@ -50,13 +51,14 @@ def _height(rows: int, n: int) -> int:
     b=OUTPUT,
     lse_b=LOGSUMEXP,
     returns={"y": "rows n", "lse": "rows"},
-    record=Merge,
+    logits=_Logsumexps(),
+    around_logits=_with_outputs,
     by=("a", "lse_a", "b", "lse_b"),
     nan=False,
-    confine=_with_room_to_add,
+    fit=then(_with_room_to_add),
     domain="outputs that are not finite, and a logsumexp of NaN or +inf",
     longest=257,
-    height=_height,
+    batch_rows=_height,
     effort=4,
 )
 def merge_attention(

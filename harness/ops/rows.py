@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from .. import formula as f
+from ..budgets import vocabulary as f
+from ..budgets.bounded import Bounded
 from ..core.dtypes import Array, Format, wide
-from ..formula import Bounded
-from .case import Case
+from ..inputs.case import Case
+from ..inputs.roles import Logits, Mask, Weights, loser, scaled_down
+from ..inputs.source import then
 from .op import op
-from .roles import Logits, Mask, Weights, loser, scaled_down
 
 LOGITS = Logits("rows n")
 
@@ -17,7 +18,7 @@ def softmax(x: Bounded) -> Bounded:
     return f.softmax(x)
 
 
-@op(x=LOGITS, returns="rows n", accurate=True, logarithmic=True, gradient_name="log_softmax_vjp")
+@op(x=LOGITS, returns="rows n", accurate=True, gradient_name="log_softmax_vjp")
 def log_softmax(x: Bounded) -> Bounded:
     return f.log_softmax(x)
 
@@ -37,7 +38,7 @@ def entropy(x: Bounded) -> Bounded:
     return -f.sum(f.softmax(x) * f.log_softmax(x))
 
 
-@op(x=LOGITS, y=LOGITS, returns={"kl": "rows"}, logarithmic=True, effort=4)
+@op(x=LOGITS, y=LOGITS, returns={"kl": "rows"}, effort=4)
 def kl_divergence(x: Bounded, y: Bounded) -> Bounded:
     return f.sum(f.softmax(y) * (f.log_softmax(y) - f.log_softmax(x)))
 
@@ -57,7 +58,7 @@ def _with_a_positive_total(format: Format, case: Case) -> Case:
     x=LOGITS,
     b=Weights("rows n"),
     returns="rows",
-    confine=_with_a_positive_total,
+    fit=then(_with_a_positive_total),
     domain="weights whose total is not positive, or whose sizes add up to over an eighth of the "
     "accumulator's largest value",
     effort=3,

@@ -1,1 +1,1 @@
-"""Users' own references: PyTorch code or a formula, traced so that its budget can be derived."""
+"""Users' own references: a recorder for each framework, and the rounding noise of a record."""

@@ -3,9 +3,10 @@
 import inspect
 import itertools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,16 @@ import numpy as np
 from ..core.dtypes import FORMATS, Array, Format, is_float, wide
 from ..core.errors import UsageError
 from ..core.naming import Outline, dtype_name, literal
-from ..core.signatures import Signature
+from ..core.program import Program
 from ..implementations.outputs import as_array
-from ..ops.case import Case
-from ..ops.draw import Draw
-from ..ops.op import Sampler, Sizes
-from . import example_inputs
-from .example_roles import ExampleLogits, ExampleRole, Uses, role_of
-from .reference import Reference, holds_floats
-from .standing_in import Referenced
+from ..inputs import example_inputs
+from ..inputs.case import Case
+from ..inputs.example_roles import ExampleLogits, ExampleRole, Factor, Uses, role_of
+from ..inputs.source import Source, within_roles
+from ..ops.op import Op
+from .reference import Reference, libraries
+from .standing_in import Calling, Recorded, expectation, integers_among, shapes_of, work_of
+from .unused import unused_slots
 
 # Values in one step of the reference. The search makes hundreds of calls, and judges each whole.
 LARGEST_STEP = 2**22
@@ -33,84 +35,14 @@ TAKEN = {"f", "g", "np", "torch", "jax", "kernel", "native", "out", "moved", "ba
 LARGEST_COTANGENT = 16.0
 
 
-@dataclass(frozen=True)
-class ExampleOp(Referenced):
-    lengths: Mapping[str, int] = field(default_factory=dict)  # of every axis
-    work: int = 0  # values in all the steps of one call
-
-    @cached_property
-    def signature(self) -> Signature:
-        own = {axis for axes in self.returns.values() for axis in axes.split()}
-        return replace(
-            super().signature,
-            others={},
-            lengths={axis: self.lengths[axis] for axis in own},
-            literals={place: literal(value) for place, value in self.constants.items()},
+def holds_floats(argument: Any) -> bool:
+    """Raises UsageError for an array of any other kind than floats, integers or booleans."""
+    name = dtype_name(argument)
+    if name not in FORMATS and not re.fullmatch(r"|bool|u?int(8|16|32|64)", name):
+        raise UsageError(
+            f"An array holds {name}; softfuzz takes {', '.join(FORMATS)} and integers."
         )
-
-    @cached_property
-    def examples(self) -> dict[str, ExampleRole]:
-        return {name: role for name, role in self.roles.items() if isinstance(role, ExampleRole)}
-
-    @property
-    def holds_logits(self) -> bool:
-        return False
-
-    @property
-    def fixed_axes(self) -> tuple[str, ...]:
-        return (*self.lengths, "n")
-
-    @property
-    def swept_sizes(self) -> Sequence[Sizes]:
-        return [self.lengths]
-
-    @cached_property
-    def samplers(self) -> Mapping[str, Sampler]:
-        ways = example_inputs.samplers(self.examples).items()
-        count = max(FEWEST_SAMPLERS, WORK // (self.work * (3 if self.forward else 1)))
-        return {name: partial(self._sampled, way) for name, way in itertools.islice(ways, count)}
-
-    def _sampled(self, way: Callable[[Draw], dict[str, Array]], draw: Draw, sizes: Sizes) -> Case:
-        arrays = way(draw)
-        for name in self.signature.cotangents:
-            shape = self._shape(name)
-            table = replace(draw, rows=math.prod(shape[:-1]), n=shape[-1] if shape else 1)
-            values = wide(self.roles[name].draw(table, np.empty((table.rows, table.n))))
-            values /= np.maximum(np.abs(values).max(-1, keepdims=True) / LARGEST_COTANGENT, 1)
-            arrays[name] = draw.format.round(values.reshape(shape))
-        return Case(self.roles, arrays)
-
-    def _shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self.lengths[axis] for axis in self.roles[name].axes)
-
-    def example(self, format: Format) -> Case:
-        arrays = {name: role.rounded(format, role.example) for name, role in self.examples.items()}
-        ones = {
-            name: np.ones(self._shape(name), format.dtype) for name in self.signature.cotangents
-        }
-        return Case(self.roles, arrays | ones)
-
-    def plain(self, format: Format, x: Array) -> Case:
-        """It has no rows of logits to put these in."""
-        return self.example(format)
-
-    def logits(self, case: Case) -> Array:
-        """All that the search draws, as one row: enough to tell how hard a case is."""
-        drawn = [wide(case[name]).ravel() for name, role in self.examples.items() if role.free]
-        return np.concatenate(drawn)[None]
-
-    def fit(self, format: Format, case: Case, max_abs: float | None) -> Case:
-        if any(case[name].shape != self._shape(name) for name in self.roles):
-            return self.example(format)  # a baseline's reproducer, from other examples
-        if max_abs:
-            free = {name: role for name, role in self.examples.items() if role.free}
-            case = case.with_arrays(
-                **{
-                    name: np.asarray(role.format(format).saturate(wide(case[name]), max_abs))
-                    for name, role in free.items()
-                }
-            )
-        return super().fit(format, case, max_abs)
+    return name in FORMATS
 
 
 def tested_dtype(examples: Sequence[Any]) -> str:
@@ -151,15 +83,23 @@ def argument_names(function: Callable[..., Any], count: int) -> list[str]:
 
 
 def example_op(
-    name: str, reference: Reference, examples: Sequence[Any], names: Sequence[str]
-) -> ExampleOp:
+    name: str,
+    call: Callable[..., Any],
+    examples: Sequence[Any],
+    names: Sequence[str],
+    library: str | None = None,
+) -> Op:
     dtype = tested_dtype(examples)
     arrays = {at: array_of(each) for at, each in enumerate(examples) if dtype_name(each)}
-    constants = {at: each for at, each in enumerate(examples) if at not in arrays}
-    trace = reference.traced([arrays.get(at, each) for at, each in enumerate(examples)])
-    for shape in (trace.widest, *trace.shapes):
+    calling = Calling(constants={at: each for at, each in enumerate(examples) if at not in arrays})
+    arguments = calling.arguments(list(arrays.values()))
+    reference, _, record = Reference.find(
+        call, arguments, [library] if library else libraries(call, examples)
+    )
+    reference.check_repeatable(arguments)
+    steps = record.steps if isinstance(record, Program) else []
+    for shape in (*(step.shape for step in steps if step.size and step.varies), *shapes_of(record)):
         check_size(shape)
-
     lengths: dict[str, int] = {}
 
     def axes(owner: str, shape: Sequence[int], row_axis: int | None = None) -> str:
@@ -169,9 +109,10 @@ def example_op(
         lengths.update(zip(own, shape, strict=True))
         return " ".join(own)
 
-    uses = Uses.of(trace.tasks)
-    most = max(array.size for array in arrays.values() if is_float(array))
-    last = max(at for at, array in arrays.items() if is_float(array) and array.size == most)
+    floats = {at: array for at, array in arrays.items() if is_float(array)}
+    uses = Uses.of(record) if isinstance(record, Program) else Uses.guessed(floats)
+    most = max(array.size for array in floats.values())
+    last = max(at for at, array in floats.items() if array.size == most)
     roles: dict[str, ExampleRole] = {}
     for at, array in arrays.items():
         with np.errstate(all="ignore"):
@@ -181,21 +122,68 @@ def example_op(
             example=array,
             dtype=None if array.dtype.name == dtype else array.dtype.name,
             axis=axis,
+            unused=unused_slots(reference, arguments, at) if kind is Factor else None,
         )
-    outputs = [f"out{at}" for at in range(len(trace.shapes))] if trace.shapes[1:] else ["out"]
+    shapes = shapes_of(record)
+    outputs = [f"out{at}" for at in range(len(shapes))] if shapes[1:] else ["out"]
+    returns = {output: axes(output, shape) for output, shape in zip(outputs, shapes, strict=True)}
     wanted = [names[at] for at in arrays if getattr(examples[at], "requires_grad", False)]
-    floats = [names[at] for at, array in arrays.items() if is_float(array) and array.size > 1]
-    return ExampleOp(
+    work = work_of(record) + sum(array.size for array in arrays.values())
+    return Op(
         name,
-        reference.call,
         roles,
-        {output: axes(output, shape) for output, shape in zip(outputs, trace.shapes, strict=True)},
-        by=tuple(wanted or floats),
+        returns,
+        expectation(reference, calling),
+        _source(roles, lengths, work),
+        logits=None,
+        by=tuple(wanted or (names[at] for at, array in floats.items() if array.size > 1)),
+        lengths=lengths,
+        literals={place: literal(value) for place, value in calling.constants.items()},
+        integer_outputs=tuple(itertools.compress(outputs, integers_among(record))),
+    )
+
+
+def _source(roles: Mapping[str, ExampleRole], lengths: Mapping[str, int], work: int) -> Source:
+    ways = example_inputs.samplers(roles).items()
+    return Source(
+        fit=partial(_fitted, lengths),
+        domain="other shapes, integers and masks than the examples'",
         masks=any(isinstance(role, ExampleLogits) for role in roles.values()),
         nan=False,
-        domain="other shapes, integers and masks than the examples'",
-        reference=reference,
-        constants=constants,
-        lengths=lengths,
-        work=trace.work + sum(array.size for array in arrays.values()),
+        fixed_axes=(*lengths, "n"),
+        samplers=dict(itertools.islice(ways, max(FEWEST_SAMPLERS, WORK // work))),
+        swept_sizes=[lengths],
     )
+
+
+def _fitted(lengths: Mapping[str, int], format: Format, case: Case, max_abs: float | None) -> Case:
+    arrays = dict(case.arrays)
+    for name, role in case.roles.items():
+        shape = tuple(lengths[axis] for axis in role.axes)
+        if arrays[name].shape != shape:  # a baseline's reproducer, from other examples
+            arrays[name] = role.plain(format, np.empty((math.prod(shape), 1))).reshape(shape)
+        if not isinstance(role, ExampleRole):  # a cotangent
+            values = wide(arrays[name])
+            largest = np.abs(values).max(-1, keepdims=True) if values.ndim > 1 else np.abs(values)
+            arrays[name] = format.round(values / np.maximum(largest / LARGEST_COTANGENT, 1))
+        elif max_abs and role.free:
+            arrays[name] = np.asarray(role.format(format).saturate(wide(arrays[name]), max_abs))
+    return within_roles(format, case.with_arrays(**arrays))
+
+
+def by_weights(op: Op) -> Op | None:
+    """The gradient by a module's parameters, if the op's reference is one that has any."""
+    module = op.expect.reference.module if isinstance(op.expect, Recorded) else None
+    weights = (
+        {name: each for name, each in module.named_parameters() if each.requires_grad}
+        if module
+        else {}
+    )
+    if not weights:
+        return None
+    returns, lengths = {}, dict(op.lengths)
+    for name, weight in weights.items():
+        axes = {f"{name}.{axis}": length for axis, length in enumerate(weight.shape)}
+        returns["d_" + re.sub(r"\W", "_", name)], lengths = " ".join(axes), lengths | axes
+    gradient = replace(op, by=(), gradient_name=f"{op.name}_parameter_grad").differentiated()
+    return replace(gradient, returns=returns, lengths=lengths, weights=tuple(weights))

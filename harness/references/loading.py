@@ -5,7 +5,7 @@ import functools
 import inspect
 import random
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from ..core.naming import Named, Outline, Target, is_outline, read_outline
 from ..core.readers import EXAMPLES
 from ..implementations.adapters.functions import instance, seeded_torch, taken_keywords
 from ..implementations.loading import load_function
-from .reference import Reference
 
 
 def function_of(reference: Target) -> Any:
@@ -32,26 +31,28 @@ def function_of(reference: Target) -> Any:
     return reference
 
 
-def load_reference(reference: Target, offered: Mapping[str, Any]) -> tuple[Reference, set[str]]:
+def load_reference(
+    reference: Target, offered: Mapping[str, Any]
+) -> tuple[Callable[..., Any], set[str]]:
     """With the names of the offered keywords that it, or its constructor, takes."""
     function, taken = function_of(reference), {}
     if inspect.isclass(function):
         taken = taken_keywords(function, offered)
         function, _ = instance(function, offered)
     keywords = taken_keywords(function, offered)
-    return Reference(functools.partial(function, **keywords)), {*taken, *keywords}
+    return functools.partial(function, **keywords), {*taken, *keywords}
 
 
 def load_examples(like: str) -> tuple[Any, ...]:
     """Examples from a saved run are only outlines, with no values."""
-    if isinstance(like, Named):
+    if isinstance(like, Named) and not callable(like.value):
         return like.value  # type: ignore[no-any-return]
     if is_outline(like):
         try:
             return tuple(read_outline(like))
         except ValueError:
             raise UsageError(f"--like {like!r} does not describe arguments.") from None
-    function = load_function(like)
+    function = function_of(like)
     try:
         with _seeded():
             examples = function()

@@ -1,31 +1,20 @@
 """One of the ops, at the shapes of example arguments."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ..budgets import moves
+from ..budgets.bounded import Bounded
 from ..core.errors import UsageError
 from ..core.naming import dtype_name
-from ..core.signatures import TABLE, Shape, Signature
-from ..formula import Bounded, Traced, rearranging
-from ..formula.traced import Part, Region, slices, whole
+from ..core.signatures import TABLE, Shape
+from ..ops.derived import Formula
 from ..ops.op import Op
-from .examples import check_size, example_op, tested_dtype
-from .reference import Reference, holds_floats
-
-
-@dataclass(frozen=True)
-class Folded(Op):
-    """It is searched in tables of rows, which the kernel gets folded into this shape."""
-
-    shape: Shape = ()
-
-    @cached_property
-    def signature(self) -> Signature:
-        return replace(super().signature, shape=self.shape)
+from .examples import check_size, example_op, holds_floats, tested_dtype
+from .reference import FORMULA
 
 
 def shaped(op: Op, examples: Sequence[Any], axis: int) -> Op:
@@ -45,18 +34,20 @@ def shaped(op: Op, examples: Sequence[Any], axis: int) -> Op:
             )
     if _folds(op, examples, axis):
         check_size(tuple(examples[0].shape))
-        own = {each.name: getattr(op, each.name) for each in fields(op)}
-        return Folded(**own, shape=tuple(examples[0].shape))
+        # It is searched in tables of rows, which the kernel gets folded into this shape.
+        return replace(op, shape=tuple(examples[0].shape))
     # Such as attention, a mask that broadcasts, or labels of 32 bits.
     if op.forward:
         raise UsageError(f"These examples do not have the shapes and dtypes of {op.signature}.")
-    formula = Reference(lambda *arguments: _applied(op, arguments, axis))
-    formula.in_pytorch = False
-    found = example_op(op.name, formula, examples, list(op.roles))
+    found = example_op(
+        op.name, lambda *given: _applied(op, given, axis), examples, list(op.roles), FORMULA
+    )
     turn = dict.fromkeys(("dim", "axis"), axis) if op.signature.by_rows else {}
     marked = any(getattr(each, "requires_grad", False) for each in examples)
+    assert isinstance(found.expect, Formula)
     return replace(
         found,
+        expect=replace(found.expect, ieee=False),
         params=op.params,
         keywords={**op.keywords, **turn},
         by=found.by if marked and op.by else op.by,
@@ -81,19 +72,19 @@ def _folds(op: Op, examples: Sequence[Any], axis: int) -> bool:
 def _moved(x: Any, source: int, destination: int) -> Any:
     if isinstance(x, np.ndarray):
         return np.moveaxis(x, source, destination)
-    order = list(range(x.ndim))
-    order.insert(destination % x.ndim, order.pop(source))
-    return rearranging.permuted(x, order)
+    return moves.moved(
+        x,
+        lambda array: np.moveaxis(array, source, destination),
+        lambda g: _moved(g, destination, source),
+    )
 
 
 def _broadcast(x: Any, shape: Shape) -> Any:
     if np.broadcast_shapes(x.shape, shape) != shape:
         raise ValueError
-    return (
-        np.broadcast_to(x, shape)
-        if isinstance(x, np.ndarray)
-        else rearranging.broadcast_to(x, shape)
-    )
+    if x.shape == shape:
+        return x
+    return np.broadcast_to(x, shape) if isinstance(x, np.ndarray) else moves.broadcast_to(x, shape)
 
 
 def _tables(op: Op, arguments: Sequence[Any], axis: int) -> list[Any]:
@@ -116,33 +107,22 @@ def _tables(op: Op, arguments: Sequence[Any], axis: int) -> list[Any]:
     return tables
 
 
-def _applied(op: Op, arguments: Sequence[Any], axis: int) -> list[Traced]:
-    """The op's own formula, as one step of a reference."""
+def _applied(op: Op, arguments: Sequence[Any], axis: int) -> list[Bounded]:
+    """The op's own formula, on arguments of the examples' shapes."""
     try:
         tables = dict(zip(op.roles, _tables(op, arguments, axis), strict=True))
-        given = [each.shape for each in tables.values()]
-        shapes, (n,) = op.signature.shapes(given), op.signature.sizes(given)["n"]
+        (n,) = op.signature.sizes([each.shape for each in tables.values()])["n"]
     except ValueError:
         found = ", ".join(str(each.shape) for each in arguments)
         raise UsageError(f"{op.name} is {op.signature}, but the examples are {found}.") from None
-    floats = {name: each for name, each in tables.items() if isinstance(each, Traced)}
-    for name in tables.keys() - floats.keys():
-        tables[name] = op.roles[name].checked(name, tables[name], n)
-
-    def output(at: int) -> Traced:
-        def part(region: Region) -> Part:
-            def step(*values: Bounded) -> Bounded:
-                result = op.outputs(tables | dict(zip(floats, values, strict=True)))[at]
-                return result if region == whole(shapes[at]) else result[slices(region)]
-
-            return [whole(each.shape) for each in floats.values()], step
-
-        if not op.signature.by_rows:
-            return Traced("product", shapes[at], list(floats.values()), part)
-        result = Traced("softmax", shapes[at], list(floats.values()), part)
-        rows = np.delete(arguments[0].shape, axis)
-        if result.ndim == 2:
-            return _moved(result.reshape(*rows, -1), -1, axis)  # type: ignore[no-any-return]
-        return result.reshape(rows) if result.ndim else result
-
-    return [output(at) for at in range(len(shapes))]
+    for name, role in op.roles.items():
+        if not role.holds_floats:
+            tables[name] = role.checked(name, tables[name], n)
+    assert isinstance(op.expect, Formula)
+    outputs, rows = op.expect.outputs(op, tables), np.delete(arguments[0].shape, axis)
+    if not op.signature.by_rows:
+        return list(outputs)
+    return [
+        _moved(y.reshape(*rows, -1), -1, axis) if y.ndim == 2 else y.reshape(rows) if y.ndim else y
+        for y in outputs
+    ]

@@ -1,152 +1,180 @@
-"""An op whose formula is a reference. Its arguments, inputs and domain stay the op's own."""
+"""A reference in the place of an op's formula."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import FORMATS, Array, Format
-from ..core.errors import UsageError
-from ..core.naming import Outline
-from ..core.settings import Settings
+from ..budgets.bounded import Bounded
+from ..budgets.precision import Precision
+from ..core import program
+from ..core.dtypes import FORMATS, Array, floats_as, is_float
+from ..core.errors import RefusedError, UsageError, describe
+from ..core.program import Opaque, Program
 from ..core.signatures import Shape
-from ..formula import Bounded
-from ..formula.bounded import Arithmetic
-from ..formula.evaluation import plan
-from ..formula.precision import Precision
-from ..formula.traced import Argument, stored, whole
+from ..inputs.case import Case
 from ..ops import OPS
-from ..ops.case import Case
-from ..ops.draw import Draw
-from ..ops.op import Op
-from ..oracle.plain import Plain
-from .reference import Reference, RefusedError, Trace
-
-# The first call's sizes differ, so that an output's shape shows which axes it has.
-SAMPLE_ROWS, SAMPLE_N, SAMPLE_BATCH, SAMPLE_HEADS = 11, 13, 3, 2
+from ..ops.derived import Formula
+from ..ops.op import Expect, Op
+from .reference import FORMULA, Reference
+from .results import flattened
 
 # With more steps for each logit than this, the sweep's longest row would take a fifth of the time.
 HEAVY, LONGEST_IF_HEAVY = 8, 131073
 
 
 @dataclass(frozen=True)
-class Referenced(Op):
-    reference: Reference = field(kw_only=True)
-    # Whether each row's result is known to depend on that row alone.
-    independent_rows: bool = False
+class Calling:
+    """How a case's arrays become a reference's arguments."""
+
     transposed: bool = False  # under --axis 0 it is called as the kernel is, with rows as columns
     constants: Mapping[int, Any] = field(default_factory=dict)  # by their places in the call
 
-    @cached_property
-    def pooled(self) -> bool:
-        return not self.independent_rows or super().pooled
+    def arguments(self, arrays: Sequence[Any]) -> list[Any]:
+        given = [each.T if self.transposed else each for each in arrays]
+        for place, value in sorted(self.constants.items()):
+            given.insert(place, value)
+        return given
 
-    def second_check(self, case: Case) -> Callable[[Array], Array] | None:
-        return None
+    def places(self, op: Op) -> dict[str, int]:
+        """Of the op's arrays, in the call."""
+        count = len(op.roles) + len(self.constants)
+        free = (place for place in range(count) if place not in self.constants)
+        return dict(zip(op.roles, free, strict=True))
 
-    @cached_property
-    def places(self) -> dict[str, int]:
-        """Of the forward op's arrays, in the call."""
-        names = (self.forward or self).roles
-        free = (at for at in range(len(names) + len(self.constants)) if at not in self.constants)
-        return dict(zip(names, free, strict=True))
 
-    def called_with(self, arrays: Mapping[str, Array]) -> list[Any]:
-        given = {
-            at: arrays[name].T if self.transposed else arrays[name]
-            for name, at in self.places.items()
-        }
-        return [value for _, value in sorted({**given, **self.constants}.items())]
+@dataclass(frozen=True)
+class Recorded:
+    """What an op should return, according to a reference that is recorded, or only called."""
 
-    def trace(self, format: Format, arrays: Mapping[str, Array]) -> Trace:
-        arguments = self.called_with(arrays)
-        for name, at in self.places.items():
-            if (dtype := self.roles[name].dtype or format.name) in FORMATS:
-                arguments[at] = Outline(dtype, arguments[at].shape)
-        return self.reference.traced(arguments)
+    reference: Reference
+    calling: Calling
 
-    def defined(self, format: Format, case: Case) -> bool:
-        try:
-            self.trace(format, case.arrays)
-        except RefusedError:  # as topk(2) does on rows of one
-            return False
-        return True
-
-    def evaluate(self, arithmetic: Arithmetic, arrays: Mapping[str, Array]) -> Sequence[Bounded]:
-        arithmetic = replace(arithmetic, backward=bool(self.forward), ieee=True)
-        try:
-            trace, given = self.trace(arithmetic.precision.inputs, arrays), self.called_with(arrays)
-        except RefusedError:
-            shapes = self.signature.shapes([arrays[name].shape for name in self.roles])
-            return [arithmetic.exact(np.zeros(each)).allowing(np.array(np.inf)) for each in shapes]
-        shapes = (self.forward or self).signature.shapes(
-            [arrays[name].shape for name in self.places]
-        )
-        if list(map(math.prod, shapes)) != list(map(math.prod, trace.shapes)):
-            raise UsageError(
-                f"The reference returns {trace.shapes} where {list(shapes)} would follow from its "
-                "first call. Fix the arguments' shapes with --like."
+    def record(self, op: Op, precision: Precision, case: Case) -> Program | Opaque:
+        forward, reference = op.forward or op, self.reference
+        arguments = self.calling.arguments([case[name] for name in forward.roles])
+        if op.forward:
+            places = self.calling.places(forward)
+            weights = [reference.module.get_parameter(name) for name in op.weights]
+            reference = reference.differentiated(
+                len(arguments), [places[name] for name in op.by], weights
             )
-        floats = {
-            at: stored(arithmetic, given[at]) if dtype else arithmetic.exact(given[at])
-            for name, at in self.places.items()
-            if (dtype := self.roles[name].dtype) in (None, *FORMATS)
-        }
-        if not self.forward:
-            outputs = map(self._by_rows, trace.evaluate(arithmetic, floats))
-            return [output.reshape(shape) for output, shape in zip(outputs, shapes, strict=True)]
-        weights = [arrays[name] for name in self.signature.cotangents] or map(np.ones, shapes)
-        cotangents = [self._by_rows(arithmetic.exact(each)) for each in weights]
-        by = [self.places[name] for name in self.by]
-        return list(map(self._by_rows, trace.gradients(arithmetic, floats, by, cotangents)))
+            arguments += self._cotangents(op, case)
+        _, record = reference.record(arguments)
+        shapes = op.signature.shapes([each.shape for each in case.arguments])
+        _check_shapes(shapes_of(record), shapes)
+        return _reshaped(record, shapes, self.calling.transposed)
 
-    def _by_rows(self, x: Bounded) -> Bounded:
-        return x.mT if self.transposed and x.ndim == 2 else x
-
-    def verify(self, case: Case) -> None:
-        by = [self.places[name] for name in self.by] if self.forward else []
-        self.reference.verify(self.called_with(case.arrays), by)
+    def _cotangents(self, op: Op, case: Case) -> list[Array | None]:
+        """One for each of the forward op's outputs. With none among its arguments, they are 1."""
+        assert op.forward
+        given = iter(case[name] for name in op.signature.cotangents)
+        shapes = op.forward.signature.shapes([case[name].shape for name in op.forward.roles])
+        return [
+            None
+            if name in op.forward.integer_outputs
+            else Calling(self.calling.transposed).arguments([next(given, np.ones(shape))])[0]
+            for name, shape in zip(op.forward.returns, shapes, strict=True)
+        ]
 
 
-def sample(op: Op, settings: Settings) -> Case:
-    """Ordinary arguments, within the declared limits."""
-    n = max(settings.n, default=min(SAMPLE_N, settings.max_n or SAMPLE_N))
-    rows = n if settings.square else min(SAMPLE_ROWS, settings.max_rows or SAMPLE_ROWS)
-    draw = Draw(np.random.default_rng(0), FORMATS["float64"], rows, n)
-    with np.errstate(all="ignore"):
-        sizes = {"batch": SAMPLE_BATCH, "heads": SAMPLE_HEADS}
-        return op.fit(draw.format, op.drawn(draw, 2 * draw.noise(), sizes), None)
+def expectation(reference: Reference, calling: Calling) -> Expect:
+    if reference.library != FORMULA:
+        return Recorded(reference, calling)
+
+    def outputs(op: Op, arguments: Mapping[str, Any]) -> list[Bounded]:
+        arrays = [
+            each.copy() if isinstance(each, np.ndarray) else each for each in arguments.values()
+        ]
+        try:
+            _, results = flattened(reference.call(*calling.arguments(arrays)))
+        except (ValueError, IndexError) as error:
+            raise RefusedError(f"The reference raised {describe(error)}") from error
+        shapes = op.signature.shapes([each.shape for each in arrays])
+        _check_shapes([each.shape for each in results], shapes)
+        by_rows = (each.T if calling.transposed else each for each in results)
+        return [each.reshape(shape) for each, shape in zip(by_rows, shapes, strict=True)]
+
+    return Formula(outputs, ieee=True)
 
 
-def standing_in(op: Op, reference: Reference, case: Case, transposed: bool) -> Referenced:
+def shapes_of(record: Program | Opaque) -> list[Shape]:
+    return [each.shape for each in (record.outputs if isinstance(record, Program) else record.true)]
+
+
+def integers_among(record: Program | Opaque) -> list[bool]:
+    if isinstance(record, Program):
+        return [not each.holds_floats for each in record.outputs]
+    return [not is_float(each) for each in record.true]
+
+
+def work_of(record: Program | Opaque) -> int:
+    """The values that its steps compute."""
+    if isinstance(record, Opaque):
+        return HEAVY * sum(np.size(each) for each in record.arguments)
+    return sum(step.size for step in record.steps if step.kind not in program.EXACT_KINDS)
+
+
+def _check_shapes(found: Sequence[Shape], shapes: Sequence[Shape]) -> None:
+    if list(map(math.prod, shapes)) != list(map(math.prod, found)):
+        raise UsageError(
+            f"The reference returns {list(found)} where {list(shapes)} would follow from its "
+            "first call. Fix the arguments' shapes with --like."
+        )
+
+
+def _reshaped(
+    record: Program | Opaque, shapes: Sequence[Shape], transposed: bool
+) -> Program | Opaque:
+    """With its outputs by rows, as the op has them."""
+
+    def by_rows(outputs: Sequence[Array]) -> list[Array]:
+        pairs = zip(outputs, shapes, strict=True)
+        return [(each.T if transposed else each).reshape(shape) for each, shape in pairs]
+
+    if isinstance(record, Opaque):
+        return Opaque(
+            lambda *given: by_rows(record.call(*given)), record.arguments, by_rows(record.true)
+        )
+    outputs = record.outputs
+    if transposed:
+        outputs = [program.permuted(each, range(len(each.shape))[::-1]) for each in outputs]
+    return Program(list(map(program.reshaped, outputs, shapes)))
+
+
+def standing_in(op: Op, call: Any, case: Case, transposed: bool) -> Op:
     """The forward op, with whatever outputs the reference has for this case."""
-    kind: type[Referenced] = Referenced
-    if type(op) is not Op:  # it keeps its own ways to hold and to draw logits
-        kind = type(type(op).__name__, (Referenced, type(op)), {})
-    own = {each.name: getattr(op, each.name) for each in fields(op)}
-    found = replace(kind(**own, reference=reference, transposed=transposed), accurate=False)
+    calling = Calling(transposed)
     try:
-        trace = found.trace(FORMATS["float64"], case.arrays)
+        reference, _, record = Reference.find(call, calling.arguments(case.arguments))
     except RefusedError as error:
         raise UsageError(
             f"{error}\nThey come from --op {op.name}. Choose another op, declare the row lengths "
             "that it takes with --n, or give examples with --like."
         ) from error.__cause__
-    shapes = [shape[::-1] if transposed else shape for shape in trace.shapes]
-    found = replace(
-        found,
-        returns=_returns(op, case, shapes),
-        effort=max(op.effort, trace.work // op.logits(case).size),
+    reference.check_repeatable(calling.arguments(case.arguments))
+    returns = _returns(
+        op, case, [shape[::-1] if transposed else shape for shape in shapes_of(record)]
     )
-    if found.effort > HEAVY:
-        found = replace(found, longest=min(op.longest, LONGEST_IF_HEAVY))
-    if op.signature.by_rows and not all(found.returns.values()):  # it sums over the batch
-        found = replace(found, height=OPS["mean_cross_entropy"].height)
-    found.verify(case)
-    return replace(found, independent_rows=_rows_are_independent(found, case, trace))
+    effort, inputs = max(op.effort, work_of(record) // op.view.table(case).size), op.inputs
+    if effort > HEAVY:
+        inputs = replace(inputs, longest=min(inputs.longest, LONGEST_IF_HEAVY))
+    if op.signature.by_rows and not all(returns.values()):  # it sums over the batch
+        inputs = replace(inputs, batch_rows=OPS["mean_cross_entropy"].inputs.batch_rows)
+    found = replace(
+        op,
+        expect=expectation(reference, calling),
+        returns=returns,
+        integer_outputs=tuple(
+            name for name, whole in zip(returns, integers_among(record), strict=True) if whole
+        ),
+        inputs=inputs,
+        effort=effort,
+        accurate=False,
+    )
+    return replace(found, rows_interact=found.pooled or not _rows_are_independent(found, case))
 
 
 def _returns(op: Op, case: Case, shapes: Sequence[Shape]) -> Mapping[str, str]:
@@ -168,28 +196,25 @@ def _returns(op: Op, case: Case, shapes: Sequence[Shape]) -> Mapping[str, str]:
     return returns
 
 
-def _rows_are_independent(op: Referenced, case: Case, trace: Trace) -> bool:
-    """No float crosses between rows in the trace, and rows alone give what they gave together.
+def _rows_are_independent(op: Op, case: Case) -> bool:
+    """Whether rows alone give what they gave together, even beside a row that is far larger."""
+    if not op.signature.by_rows or case.rows < 3:
+        return False
 
-    The second catches what the trace has built in: labels, positions and counts.
-    """
-    if replace(op, independent_rows=True).pooled or not op.signature.by_rows or case.rows < 3:
-        return False
-    (output,) = trace.outputs
-    axis, row = (-1 if op.transposed else 0), range(1, 2)
-    region = list(whole(output.shape))
-    region[axis] = row
-    reads = (task for task in plan([(output, tuple(region))]) if isinstance(task.array, Argument))
-    if any(task.region[axis] != row for task in reads):
-        return False
-    arithmetic = Arithmetic(Plain, Precision.of(FORMATS["float32"]))
+    def true(rows: Case) -> Array:
+        record = op.expect.record(op, Precision.of(FORMATS["float64"]), rows)
+        return (record.run() if isinstance(record, Program) else record.true)[0]
+
+    x = floats_as(case["x"], np.float64).copy()
+    x[-1] += 1e12  # which a maximum over the whole batch would shift the others by
     with np.errstate(all="ignore"):
-        (together,) = op.evaluate(arithmetic, case.arrays)
-        for rows in np.split(np.arange(case.rows), [1, 2]):
-            try:
-                (alone,) = op.evaluate(arithmetic, case.take("rows", rows).arrays)
-            except UsageError:  # its output changes shape
-                return False
-            if not np.allclose(alone.value.rough, together.value.rough[rows], 1e-9, 0, True):
-                return False
+        for batch in (case, case.with_arrays(x=x)):
+            together = true(batch)
+            for rows in np.split(np.arange(case.rows), [1, 2]):
+                try:
+                    alone = true(batch.take("rows", rows))
+                except UsageError:  # its output changes shape
+                    return False
+                if not np.allclose(alone, together[rows], 1e-9, 0, equal_nan=True):
+                    return False
     return True

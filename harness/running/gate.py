@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.dtypes import Array
 from ..core.records import Known, Region
-from ..ops.case import Case
+from ..inputs.case import Case
 from ..search.batches import Batch
 from ..search.failures import PROBE, STATE, FailedCall, Failure
 from ..search.space import Space

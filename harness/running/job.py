@@ -10,7 +10,7 @@ from ..core.settings import Settings
 from ..implementations.kernel import Spec, Target
 from ..implementations.loading import target_of
 from ..ops.op import Op
-from ..references.resolving import resolve, settled
+from .resolving import resolve, settled
 
 # Settings that make a target a different kernel, or judge it differently.
 VARIANTS = (

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.dtypes import Array, is_float, wide
 from ..core.records import Known, Reproducer
-from ..ops.case import Case
+from ..inputs.case import Case
 from ..search.space import Space
 from ..search.trial import VALUE_KINDS
 from ..triage.describe import restored

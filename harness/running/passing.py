@@ -13,8 +13,8 @@ from ..core.dtypes import FORMATS
 from ..core.errors import UnsupportedError, UsageError
 from ..core.records import Cell, Finding
 from ..core.settings import OPTIONS
+from ..inputs.case import Case
 from ..judging.judge import Judge
-from ..ops.case import Case
 from ..search.failures import SHORT
 from ..search.hunt import Hunt
 from ..search.space import LONGEST_SQUARE, Space

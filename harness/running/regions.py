@@ -13,7 +13,7 @@ import numpy as np
 from ..core.dtypes import Array, Format
 from ..core.layouts import CONTIGUOUS
 from ..core.records import VALUES, Region
-from ..ops.case import Case
+from ..inputs.case import Case
 from ..search.failures import PLAIN
 from ..search.space import Space
 from ..search.trial import VALUE_KINDS, gross

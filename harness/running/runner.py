@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.errors import UnsupportedError
+from ..core.errors import InapplicableError, UnsupportedError
 from ..core.records import Cell, Interrupted, Known, Run
 from ..implementations.isolation import Kernels
 from ..implementations.kernel import Target
@@ -111,6 +111,8 @@ def _plan(job: Job, kernels: Kernels, default_dtypes: Sequence[str]) -> list[Tas
             try:
                 kernels.open(task.spec)
                 entries.append(task)
+            except InapplicableError:
+                continue
             except UnsupportedError as error:
                 entries.append(task.untested(str(error)))
         tasks = [entry for entry in entries if isinstance(entry, Task)]

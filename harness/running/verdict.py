@@ -16,7 +16,7 @@ from ..core.errors import UnsupportedError
 from ..core.layouts import CONTIGUOUS
 from ..core.records import KINDS, Cell, Finding, Group, Overflow, Status, fault_text
 from ..implementations.isolation import Kernels
-from ..ops.case import Case
+from ..inputs.case import Case
 from ..search.given import Coverage
 from ..search.hunt import Hunt, failed_calls
 from ..search.onsets import conventions, find_onsets
@@ -198,7 +198,7 @@ def _ignore_nothing(kind: str, case: Case, used: Array) -> Array:
 
 def _onsets(hunt: Hunt, groups: Sequence[Group]) -> Onsets:
     bench = hunt.bench
-    if bench.space.op.signature.arguments != ("x",) or not bench.space.op.holds_logits:
+    if bench.space.op.signature.arguments != ("x",) or not bench.space.op.logits:
         return {}
     if not hunt.failed_calls.keys() - {"mutated-input"} or bench.space.quick:
         return {}  # the sweep has tried the whole ladder, and zeros at every length
@@ -232,6 +232,6 @@ def _unreached(hunt: Hunt, longest: int) -> list[str]:
         f"lengths other than {', '.join(map(str, space.n.only))}": space.n.only,
         f"rows longer than {longest}": not space.n.only,
         "strides, which do not reach this kind of kernel": not space.strided,
-        space.op.domain: space.op.domain,
+        space.op.inputs.domain: space.op.inputs.domain,
     }
     return [note for note, applies in notes.items() if applies]

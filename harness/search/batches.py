@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..core.dtypes import Array
+from ..inputs.case import Case
+from ..inputs.draw import Draw
 from ..inputs.regimes import REGIMES
-from ..ops.case import Case
-from ..ops.draw import Draw
-from ..ops.op import Sizes
-from ..ops.roles import Cotangent
+from ..inputs.roles import Cotangent
+from ..inputs.source import Sizes
 from .space import Space
 
 # Past exp's range in each dtype, past each dtype's digits, and past the usual finite floors.

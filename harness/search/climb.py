@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..core.dtypes import Array, wide
-from ..ops.case import Case
-from ..ops.draw import Draw
+from ..inputs.case import Case
+from ..inputs.draw import Draw
 from . import sampled
 from .batches import Batch, complete
 from .space import Space
@@ -40,11 +40,11 @@ def climb(space: Space, rng: np.random.Generator, score: Callable[[Batch], Array
 
 def _starts(space: Space, rng: np.random.Generator) -> Iterator[Case]:
     shapes = dict.fromkeys(fair_shape(space, *shape) for shape in SHAPES)
-    if space.op.samplers:
+    if space.op.inputs.samplers:
         every = sampled.swept_sizes(space)
         sizes = every[min(2, len(every) - 1)]
-        yield sampled.sample(space, rng, sizes, next(iter(space.op.samplers))).case
-        shapes = dict.fromkeys([*shapes][:1] if space.op.holds_logits else ())
+        yield sampled.sample(space, rng, sizes, next(iter(space.op.inputs.samplers))).case
+        shapes = dict.fromkeys([*shapes][:1] if space.op.logits else ())
     for rows, n in shapes:
         if rows * n <= LARGEST_POPULATION:
             draw = Draw(rng, space.format, rows, n)

@@ -8,7 +8,7 @@ import numpy as np
 from ..core.dtypes import Array
 from ..core.records import KINDS
 from ..implementations.kernel import Outcome
-from ..ops.case import Case
+from ..inputs.case import Case
 from .batches import Batch
 
 SHORT = 8  # up to this length, a row's length is not what breaks it

@@ -25,7 +25,7 @@ BYTES_PER_EXAMPLE = 1024
 def fuzz(space: Space, rng: np.random.Generator) -> Iterator[Batch]:
     op, dtype = space.op, space.format.name
     short_rows = strategies.short_rows(dtype, masks=space.masks)
-    if op.holds_logits:
+    if op.logits:
         short = _examples(short_rows, SHORT_ROWS, rng)
         # They go in at shapes that the sweep has used already.
         for rows, n in dict.fromkeys(fair_shape(space, *shape) for shape in ((2, 3), (58, 8))):

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.dtypes import Array, wide
+from ..inputs.case import Case
+from ..inputs.draw import Draw
 from ..inputs.files import LogitsFile, Tensor
-from ..ops.case import Case
-from ..ops.draw import Draw
 from .batches import Batch
 from .space import Space
 
@@ -56,7 +56,7 @@ def _case(space: Space, rng: np.random.Generator, x: Array) -> Case | None:
     else:
         case = op.plain(space.format, x)
     fitted = space.fit(case)
-    held = op.holding(x, {})
+    held = op.view.holding(x, {})
     same = (np.array_equal(wide(fitted[name]), wide(held[name]), equal_nan=True) for name in held)
     return fitted if all(same) else None
 

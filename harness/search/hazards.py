@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..ops.case import Case
+from ..inputs.case import Case
 from .batches import Batch
 from .space import Space
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from ..core.dtypes import Array
 from ..implementations.kernel import Outcome
+from ..inputs.case import Case
 from ..judging.expectation import Measure
 from ..judging.judge import Judge
-from ..ops.case import Case
 from .batches import Batch, rows_in
 from .failures import PROBE, STATE, FailedCall, Failure
 from .hazards import Hazards

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..core.dtypes import Array
 from ..core.records import REALISTIC
+from ..inputs.case import Case
+from ..inputs.roles import Cotangent, Values, Weights
 from ..judging.expectation import SHORT_ROW
-from ..ops.case import Case
 from ..ops.op import Op
-from ..ops.roles import Cotangent, Values, Weights
 
 # A cotangent of a few units, times the usual loss scale of 2**16.
 REALISTIC_COTANGENT = 2.0**18
@@ -35,7 +35,11 @@ class Magnitudes:
             return [case[name] for name, role in case.roles.items() if isinstance(role, kind)]
 
         given = [case[name] for name, role in case.roles.items() if role.limited]
-        logit = largest(given if op.logit_names else [op.logits(case), *given])
+        logit = largest(
+            given
+            if op.logit_names
+            else [op.visible(case) if not op.logits else op.logits.table(case), *given]
+        )
         realistic, scale = logit <= REALISTIC, None
         if weights := having(Weights):
             realistic &= largest(weights) <= REALISTIC

@@ -77,7 +77,7 @@ def _length_onset(bench: Bench, passed: Container[int]) -> tuple[float, Trial] |
 
 def conventions(bench: Bench) -> tuple[str, ...]:
     space, seen = bench.space, []
-    if not space.op.holds_logits:
+    if not space.op.logits:
         return ()
     measure = bench.attempt(space.plain([0, math.log(space.format.tiny / 4)])).measure
     if measure is not None:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ..inputs.draw import Draw
 from ..inputs.regimes import regime_names
-from ..ops.draw import Draw
-from ..ops.op import Sizes
+from ..inputs.source import Sizes
 from . import batches
 from .batches import Batch, rows_in
 from .space import Space
@@ -24,7 +24,7 @@ QUICK_SHAPES, QUICK_ROWS = 8, 90  # and the rows that each of those shapes gets
 
 def swept_sizes(space: Space) -> list[Sizes]:
     """The op's own, brought within the limits."""
-    fair = (space.fair_sizes(sizes) for sizes in space.op.swept_sizes)
+    fair = (space.fair_sizes(sizes) for sizes in space.op.inputs.swept_sizes)
     sizes: list[Sizes] = list({tuple(each.items()): each for each in fair}.values())
     if not space.quick:
         return sizes
@@ -48,13 +48,13 @@ def sweep(space: Space, rng: np.random.Generator) -> Iterator[Batch]:
     # Strides matter most where every axis is longer than 1.
     varied = max(every, key=lambda sizes: sum(size > 1 for size in sizes.values()))
     yield from batches.strided(
-        space, sample(space, rng, varied, next(iter(space.op.samplers))).case
+        space, sample(space, rng, varied, next(iter(space.op.inputs.samplers))).case
     )
 
 
 def _at(space: Space, rng: np.random.Generator, sizes: Sizes, turn: int) -> Iterator[Batch]:
     """Rows of the regimes and the samplers' cases, by turns."""
-    names = list(space.op.samplers)
+    names = list(space.op.inputs.samplers)
     cost = rows_in(sizes) * sizes.get("n", 1) + sum(
         math.prod(sizes.get(axis, sizes.get("d", 1)) for axis in role.axes)
         for role in space.op.roles.values()
@@ -62,7 +62,7 @@ def _at(space: Space, rng: np.random.Generator, sizes: Sizes, turn: int) -> Iter
     # float64 is slow to judge, and a gradient is several products more.
     cost *= (2 if space.format.name == "float64" else 1) * (2 if space.op.forward else 1)
     room = SHAPE_BUDGET // cost
-    if room < len(names) and space.op.holds_logits:
+    if room < len(names) and space.op.logits:
         later = names[FIRST_SAMPLERS:]
         more = [later[(turn + step) % len(later)] for step in range(max(1, room - FIRST_SAMPLERS))]
         names = [*names[:FIRST_SAMPLERS], *more] if room else [names[turn % FIRST_SAMPLERS]]
@@ -73,11 +73,11 @@ def _at(space: Space, rng: np.random.Generator, sizes: Sizes, turn: int) -> Iter
 
 def sample(space: Space, rng: np.random.Generator, sizes: Sizes, name: str) -> Batch:
     draw = Draw(rng, space.format, rows_in(sizes), sizes.get("n", 1))
-    return Batch.of(name, space.fit(space.op.samplers[name](draw, sizes)))
+    return Batch.of(name, space.fit(space.op.sampled(draw, name, sizes)))
 
 
 def _regimes(space: Space, rng: np.random.Generator, sizes: Sizes, room: int) -> Iterator[Batch]:
-    if not space.op.holds_logits:
+    if not space.op.logits:
         return
     rows = rows_in(sizes)
     names: Sequence[str] = regime_names(space.masks)

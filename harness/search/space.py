@@ -10,8 +10,9 @@ from ..core.dtypes import Array, Format, wide
 from ..core.errors import UsageError
 from ..core.settings import LONGEST_ROW, Settings
 from ..implementations.kernel import Traits
-from ..ops.case import Case
-from ..ops.op import Op, Sizes
+from ..inputs.case import Case
+from ..inputs.source import Sizes
+from ..ops.op import Op
 
 ROWWISE_BATCH = 129  # each row is then a call of its own, and a taller batch shows nothing new
 # Elements in a probe. Judging it takes a dozen float64 copies, which must fit in some 200 MB.
@@ -69,8 +70,8 @@ class Space:
                 (traits.n,) if traits.n else settings.n,
             ),
             settings.max_abs,
-            op.masks and not settings.no_masks,
-            op.nan and not settings.no_nan,
+            op.inputs.masks and not settings.no_masks,
+            op.inputs.nan and not settings.no_nan,
             settings.in_place,
             traits.strided,
             settings.square,
@@ -80,7 +81,7 @@ class Space:
     @property
     def longest(self) -> int:
         """Of the rows that a sweep tries, unless longer ones are asked for."""
-        return LONGEST_SQUARE if self.square else self.op.longest
+        return LONGEST_SQUARE if self.square else self.op.inputs.longest
 
     def extent(self, axis: str) -> Extent:
         return {"rows": self.rows, "n": self.n}.get(axis, Extent())
@@ -88,7 +89,7 @@ class Space:
     def fair_sizes(self, sizes: Sizes) -> Sizes:
         """The nearest that the limits allow."""
         fair = dict(sizes)
-        if "n" in fair and "n" not in self.op.fixed_axes:
+        if "n" in fair and "n" not in self.op.inputs.fixed_axes:
             fair["n"] = self.n.nearest(min(fair["n"], self.longest))
             if fair["n"] > sizes["n"]:  # the others were chosen for a shorter length
                 fair["rows"] = min(fair["rows"], max(1, LARGEST_PROBE // 8 // fair["n"]))
@@ -134,24 +135,26 @@ class Space:
 
     def fit(self, case: Case) -> Case:
         """The nearest fair case."""
-        if "n" not in self.op.fixed_axes:
+        if "n" not in self.op.inputs.fixed_axes:
             case = case.resize("n", self.n.nearest(case.n))
             case = case.resize("rows", case.n if self.square else self.rows.nearest(case.rows))
         with np.errstate(all="ignore"):
             if self.max_abs or len(self.specials) < 3:
                 limited = (name for name, role in case.roles.items() if role.limited)
                 case = case.with_arrays(**{name: self.logits(wide(case[name])) for name in limited})
-            case = self.op.fit(self.format, case, self.max_abs)
+            case = self.op.inputs.fit(self.format, case, self.max_abs)
         return replace(case, before=self.fit(case.before)) if case.before else case
 
     def with_logits(self, case: Case, x: Array) -> Case:
         """The case with another float64 table of logits, of the same shape; not yet fitted."""
-        return self.op.with_logits(self.format, case, wide(self.logits(x)))
+        return self.op.view.replaced(self.format, case, wide(self.logits(x)))
 
     def plain(self, rows: ArrayLike | Sequence[Sequence[float]]) -> Case:
         """These rows of logits, with plain labels and cotangents."""
         with np.errstate(all="ignore"):
             case = self.op.plain(self.format, self.logits(np.array(rows, np.float64, ndmin=2)))
-        if case.rows == 1 and self.op.hides_later_keys:  # only a late query sees them all
+        if (
+            case.rows == 1 and self.op.logits and self.op.logits.hides_later_keys
+        ):  # only a late query sees them all
             case = case.resize("rows", min(case.n, LARGEST_PROBE // 8 // case.n) | 1)
         return self.fit(case)

@@ -10,7 +10,7 @@ from .trial import Bench
 
 def probe_state(bench: Bench) -> None:
     """Try a row that passes again, after other calls. The bench reports what fails."""
-    if not bench.space.op.holds_logits:
+    if not bench.space.op.logits:
         return
     plain = bench.space.plain
     first, second = plain([0, 1]), plain([2, 0])

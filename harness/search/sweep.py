@@ -52,7 +52,7 @@ def fair_shape(space: Space, rows: int, n: int) -> Shape:
     n = space.n.nearest(min(n, space.longest))
     if space.n.only:  # the rows were chosen for another length, perhaps a far shorter one
         rows = min(rows, max(1, 4 * SMALL // n))
-    return space.rows.nearest(space.op.height(rows, n)), n
+    return space.rows.nearest(space.op.inputs.batch_rows(rows, n)), n
 
 
 def _fair_shapes(space: Space, shapes: Iterable[Shape]) -> list[Shape]:
@@ -84,7 +84,7 @@ def swept_shapes(space: Space) -> list[Shape]:
 
 def sweep(space: Space, rng: np.random.Generator, first: bool) -> Iterator[Batch]:
     """The likeliest faults come first. Rounds after the first add lengths of their own."""
-    found = sampled.sweep(space, rng) if space.op.samplers else _by_shapes(space, rng, first)
+    found = sampled.sweep(space, rng) if space.op.inputs.samplers else _by_shapes(space, rng, first)
     found = itertools.chain(_shortest(space, rng, first), found)
     return _within_quick_rows(space, found) if space.quick else found
 
@@ -102,7 +102,7 @@ def _within_quick_rows(space: Space, found: Iterable[Batch]) -> Iterator[Batch]:
 
 def _shortest(space: Space, rng: np.random.Generator, first: bool) -> Iterator[Batch]:
     """Most faults show on two or three logits."""
-    if not space.op.holds_logits:
+    if not space.op.logits:
         return
     rows, n = fair_shape(space, *SOLO_SHAPES[0])
     if first and not (space.quick and rows > 8):

@@ -12,9 +12,9 @@ from ..core.dtypes import Array, Format, wide
 from ..core.errors import OutOfTimeError, UnsupportedError, UsageError
 from ..core.layouts import CONTIGUOUS
 from ..implementations.kernel import Kernel, Outcome
+from ..inputs.case import Case
 from ..judging.expectation import Measure
 from ..judging.judge import Depth, Judge
-from ..ops.case import Case
 from ..ops.op import Op
 from .batches import rows_in
 from .space import Space
@@ -36,7 +36,7 @@ class Fault:
     column: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trial:
     case: Case
     outcome: Outcome
@@ -195,7 +195,7 @@ class Bench:
                 (each.max(axis=1) == -np.inf).any() for each in (seen, *logits)
             ),
             "strided arrays": set(case.layouts) - {CONTIGUOUS},
-            "shapes that the reference refuses": not self.space.op.defined(self.space.format, case),
+            "shapes that the reference refuses": self.judge.is_undefined(case),
         }
         return next((reason for reason, present in reasons.items() if present), None)
 

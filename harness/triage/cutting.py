@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..core.dtypes import Array
-from ..ops.case import Case
+from ..inputs.case import Case
 from ..search.failures import SHORT
 from ..search.onsets import first_failing
 from .rounding import flatten, plain_sides
@@ -14,7 +14,7 @@ from .simplicity import FEW_VALUES, channel_axes, holders, in_use, used_channels
 
 
 def cut(shrinker: Shrinker) -> None:
-    axes = [axis for axis in shrinker.case.sizes if axis not in shrinker.op.fixed_axes]
+    axes = [axis for axis in shrinker.case.sizes if axis not in shrinker.op.inputs.fixed_axes]
     for axis in (axis for axis in axes if axis not in ("rows", "n", "d")):
         _cut_axis(shrinker, axis)
     if "rows" in axes:
@@ -23,7 +23,7 @@ def cut(shrinker: Shrinker) -> None:
         _cut_axis(shrinker, "rows")
     if "n" in axes and shrinker.case.n > SHORT:
         _keep_few(shrinker, "n")
-    for axis in shrinker.op.fixed_axes:
+    for axis in shrinker.op.inputs.fixed_axes:
         _clear_channels(shrinker, axis)
     for axis in channel_axes(shrinker.op):
         _used_channels_first(shrinker, axis)

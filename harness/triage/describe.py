@@ -9,7 +9,7 @@ from ..core.dtypes import FORMATS, Array, bits, format_of, is_float
 from ..core.errors import UsageError
 from ..core.layouts import CONTIGUOUS, LAYOUTS, folded
 from ..core.records import Finding, Stored
-from ..ops.case import Case
+from ..inputs.case import Case
 from ..ops.op import Op
 from ..search.trial import VALUE_KINDS, Bench, Trial
 from .found import Found
@@ -138,7 +138,7 @@ def _named(op: Op, case: Case, axis: int) -> dict[str, Array]:
 
 def shown(op: Op, case: Case, axis: int) -> dict[str, str]:
     lines = {}
-    if op.samplers and op.holds_logits:  # they are what went through the softmax
+    if op.inputs.samplers and op.logits:  # they are what went through the softmax
         scores = format_of(case.arguments[0].dtype).saturate(op.visible(case))
         lines["scores"] = _array_text(scores)
     for (name, array), layout in zip(_named(op, case, axis).items(), case.layouts, strict=True):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.records import KINDS
-from ..ops.case import Case
+from ..inputs.case import Case
 from ..search.failures import SHORT
 from ..search.space import Space
 from ..search.trial import VALUE_KINDS, Trial
@@ -33,12 +33,12 @@ def diagnose(
     found = replace(found, cause=_evident_cause(bench, found))
     if kind == "mutated-input" or trial.case.before:
         return found, None
-    if op.holds_logits and found.cause != "masking":
+    if op.logits and found.cause != "masking":
         found = replace(
             found, magnitude_onset=triggers.magnitude_onset(bench, trial.case, removing)
         )
     trials = [trial]
-    if op.holds_logits and kind in VALUE_KINDS:
+    if op.logits and kind in VALUE_KINDS:
         probes = run_probes(bench, trial, kind, fit)
         trials += probes.at_shape
         if not found.cause:
@@ -72,11 +72,11 @@ def _evident_cause(bench: Workbench, found: Found) -> str | None:
         return "mutated-input"
     if case.before:
         return "stale-state"
-    if not op.holds_logits or triggers.STRIDES in found.triggers:
+    if not op.logits or triggers.STRIDES in found.triggers:
         return None
-    if np.isnan(op.logits(case)).any():
+    if np.isnan(op.view.table(case)).any():
         return "nan-swallowed" if found.kind == "special-value" else None
-    if np.isposinf(op.logits(case)).any() and triggers.INFINITE_ROWS in found.triggers:
+    if np.isposinf(op.view.table(case)).any() and triggers.INFINITE_ROWS in found.triggers:
         return "masking"
     masked = {triggers.MASKS, triggers.INFINITE_ROWS} & set(found.triggers)
     return "masking" if masked and triggers.needs_a_mask(bench, case) else None

@@ -36,7 +36,7 @@ def other_function(judge: Judge, probes: Probes) -> tuple[str, ...]:
     """The options under which the kernel is right on all probes of moderate size."""
     op = judge.op
     forward = op.forward or op
-    if forward.name not in OPS or OPS[forward.name].formula is not forward.formula:
+    if forward.name not in OPS or OPS[forward.name].expect is not forward.expect:
         return ()  # the user's own formula has no parameters of ours
     trials = [each for each in (probes.failure, *probes.at_shape) if _moderate(op, each)]
     wrong = [each for each in trials if each.wrong]
@@ -82,7 +82,7 @@ def _options(params: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _moderate(op: Op, trial: Trial) -> bool:
-    return bool((np.abs(op.logits(trial.case)) <= MODERATE).all())
+    return bool((np.abs(op.view.table(trial.case)) <= MODERATE).all())
 
 
 def _given(op: Op, params: dict[str, Any]) -> Op | None:

@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.dtypes import Array, wide
-from ..ops.case import Case
+from ..inputs.case import Case
+from ..inputs.roles import Cotangent, Mask, Values, Weights
 from ..ops.op import Op
-from ..ops.roles import Cotangent, Mask, Values, Weights
+from ..ops.views import Argument
 from ..search.space import Space
 
 Intervention = Callable[[Space, Case], Case]
@@ -30,13 +31,14 @@ def views(space: Space) -> list[Space]:
     op = space.op
     if len(op.logit_names) < 2 or not op.signature.by_rows:
         return [space]
-    return [replace(space, op=replace(op, focus=name)) for name in op.logit_names]
+    return [replace(space, op=replace(op, logits=Argument(name))) for name in op.logit_names]
 
 
 def most_extreme_view(space: Space, case: Case) -> Space:
     """Shrinking leaves the logits that are to blame the furthest from 0."""
     return max(
-        views(space), key=lambda view: np.nan_to_num(np.abs(view.op.logits(case)).max(), nan=np.inf)
+        views(space),
+        key=lambda view: np.nan_to_num(np.abs(view.op.view.table(case)).max(), nan=np.inf),
     )
 
 
@@ -56,13 +58,16 @@ def contiguous(space: Space, case: Case) -> Case:
 
 @in_every_view
 def without_nan(space: Space, case: Case) -> Case:
-    x = space.op.logits(case)
+    x = space.op.view.table(case)
     return space.with_logits(case, np.where(np.isnan(x), peaks(space, case), x))
 
 
 @in_every_view
 def without_infinite_rows(space: Space, case: Case) -> Case:
-    x, empty = space.op.logits(case), space.op.visible(case).max(axis=1, keepdims=True) == -np.inf
+    x, empty = (
+        space.op.view.table(case),
+        space.op.visible(case).max(axis=1, keepdims=True) == -np.inf,
+    )
     case = space.with_logits(case, np.where(empty | (x == np.inf), peaks(space, case), x))
     return _keep(case, empty)
 
@@ -80,13 +85,15 @@ def unmasked(space: Space, case: Case, depth: float = 0.0) -> Case:
     seen = space.op.visible(case)
     lowest = np.where(np.isfinite(seen), seen, peaks(space, case)).min(axis=1, keepdims=True)
     return _keep(
-        space.with_logits(case, np.where(seen == -np.inf, lowest - depth, space.op.logits(case))),
+        space.with_logits(
+            case, np.where(seen == -np.inf, lowest - depth, space.op.view.table(case))
+        ),
         True,
     )
 
 
 def shifted(space: Space, case: Case, shift: Array | float) -> Case:
-    x, largest = space.op.logits(case), space.format.largest
+    x, largest = space.op.view.table(case), space.format.largest
     with np.errstate(over="ignore"):
         return space.with_logits(
             case, np.where(np.isinf(x), x, (x - shift).clip(-largest, largest))
@@ -106,7 +113,7 @@ def raised_to_zero(space: Space, case: Case) -> Case:
 @in_every_view
 def narrowed(space: Space, case: Case) -> Case:
     """No finite logit stays far from its row's maximum."""
-    x, peak = space.op.logits(case), peaks(space, case)
+    x, peak = space.op.view.table(case), peaks(space, case)
     # At a large offset, one step of the dtype is already a wide gap.
     gap = np.where(np.abs(peak) * space.format.unit < 0.5, NARROW_GAP, 0)
     return space.with_logits(case, np.where(np.isinf(x), x, x.clip(peak - gap, peak + gap)))
@@ -148,5 +155,5 @@ def moved(space: Space, case: Case, change: Intervention) -> Case | None:
     changed = change(space, case)
     if space.op.signature.by_rows or change in (contiguous, calmed):
         return None if changed.same_as(case) else changed
-    rewritten = space.with_logits(case, space.op.logits(case))
+    rewritten = space.with_logits(case, space.op.view.table(case))
     return None if changed.sizes == rewritten.sizes and changed.same_as(rewritten) else changed

@@ -6,10 +6,13 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ..budgets.precision import Precision
 from ..core.dtypes import Array, wide
+from ..core.program import Opaque, Program
 from ..judging.expectation import Measure
 from ..search.space import Space
 from ..search.trial import Trial, gross
@@ -41,6 +44,9 @@ POINTS = {Prediction.VALUES: 3, Prediction.LOST: 2, Prediction.SIZE: 1, Predicti
 PREDICTED = (Prediction.VALUES, Prediction.LOST, Prediction.SIZE)
 
 
+_RECORDS: WeakKeyDictionary[Trial, Program | Opaque] = WeakKeyDictionary()
+
+
 def _apart(first: Array, second: Array, measure: Measure) -> Array:
     """In budgets, for each output. A value that is lost is infinitely far from any other."""
     budget = measure.budget.ravel()
@@ -60,7 +66,16 @@ class Matcher:
         return np.where(overflows, 0, _apart(values, true, measure))
 
     def _predicted(self, model: Model, trial: Trial) -> Array:
-        return model.predict(self.space.op, self.space.format, trial.case)
+        op, format = self.space.op, self.space.format
+        if trial not in _RECORDS:
+            _RECORDS[trial] = op.expect.record(op, Precision.of(format), trial.case)
+        record = _RECORDS[trial]
+        assert trial.measure is not None
+        return (
+            model.predict(record, format)
+            if isinstance(record, Program)
+            else trial.measure.true.ravel()
+        )
 
     def compare(self, model: Model, trial: Trial) -> Prediction:
         measure = trial.measure
@@ -145,7 +160,7 @@ class Matcher:
         return plain < trial.wrong and (trial.wrong < math.inf or failure.wrong == math.inf)
 
     def best(self, probes: Probes, evidence: Evidence) -> Model | None:
-        space, logits = self.space, self.space.op.logits(probes.failure.case)
+        space, logits = self.space, self.space.op.view.table(probes.failure.case)
         wrong = sum(1 for each in (*probes.at_shape, *probes.long) if each.wrong)
         record, best = 0, None
 

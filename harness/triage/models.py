@@ -3,21 +3,21 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import FORMATS, Array, Format, is_float, wide
+from ..budgets.cores import Change as Step
+from ..budgets.cores import Core, peak, same
+from ..core.dtypes import FORMATS, Array, Format, wide
+from ..core.program import Kind, Program
+from ..core.program import Step as ProgramStep
+from ..core.program import row_sums as total
 from ..core.signatures import Shape
-from ..formula.bounded import Arithmetic
-from ..formula.precision import Precision
-from ..ops.case import Case
 from ..ops.op import Op
-from ..oracle.plain import Plain
 from ..search.failures import SHORT
-from .cores import Core, Step, peak, rounded_to, same, total, truncated_to_tf32
 
 LOG2_E = math.log2(math.e)
 TF32 = Format("tf32", 11, 127)
@@ -43,17 +43,28 @@ class Model:
         verb = "errs as much" if self.noise else "behaves"
         return f"It {verb} as if {self.mistake}." if self.mistake else ""
 
-    def predict(self, op: Op, format: Format, case: Case) -> Array:
+    def predict(self, program: Program, format: Format) -> Array:
         """Every output value, in one flat array."""
-        arrays = {
-            name: self.arguments(wide(array)) if is_float(array) else array
-            for name, array in case.arrays.items()
-        }
-        arithmetic = Arithmetic(
-            Plain, Precision.of(format), ieee=not self.core.skips_zeros, core=self.core
-        )
-        outputs = [np.ravel(each.value.rough) for each in op.evaluate(arithmetic, arrays)]
+
+        def evaluate(step: ProgramStep, operands: Sequence[Array]) -> Any:
+            pairs = zip(step.operands, operands, strict=True)
+            taken = [
+                self.arguments(array) if _is_argument(each) else array for each, array in pairs
+            ]
+            if step.name == "mul" and not self.core.skips_zeros:
+                return taken[0] * taken[-1] if len(taken) == 2 else step.function(*taken)
+            return self.core.evaluate(step, taken)
+
+        outputs = [wide(np.ravel(each)) for each in program.run(evaluate)]
         return wide(format.round(np.concatenate(outputs)))
+
+
+def _is_argument(step: ProgramStep) -> bool:
+    return (
+        _is_argument(step.operands[0])
+        if step.kind is Kind.VIEW
+        else step.kind is Kind.GIVEN and step.varies
+    )
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,27 @@ class Evidence:
     size: bool  # it passes at some other size, or no other may be tried
     recurs: bool  # and fails again one column past a whole block
     onset: float | None  # the least size of logit at which it fails
+
+
+def rounded_to(format: Format) -> Step:
+    """Narrower types are made from float32's bits, as their own module is slow to import."""
+    if format.max_exponent == 127 and (dropped := 24 - format.precision):
+        half, kept = 2 ** (dropped - 1), 2**32 - 2**dropped
+        # To nearest, and ties to even.
+        return lambda x: _from_bits((_bits(x) + (half - 1) + (_bits(x) >> dropped & 1)) & kept)
+    return lambda x: wide(format.round(x))
+
+
+def truncated_to_tf32(x: Array) -> Array:
+    return _from_bits(_bits(x) & 0xFFFFE000)
+
+
+def _bits(x: Array) -> Array:
+    return x.astype(np.float32).view(np.uint32)
+
+
+def _from_bits(bits: Array) -> Array:
+    return wide(bits.view(np.float32))
 
 
 def fixed_models(op: Op, format: Format, shape: Shape, evidence: Evidence) -> Iterator[Model]:

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from ..core.dtypes import Array
-from ..ops.case import Case
+from ..inputs.case import Case
 from ..search.trial import Trial, gross
 from .probes import holding
 from .triggers import passes_at
@@ -53,7 +53,7 @@ def _first_spoilt(bench: Workbench, case: Case, axis: str) -> int | None:
         return None
     spoilt = []
     for _ in range(2):
-        trial = _run(bench, case, 2 * rng.standard_normal(op.logits(case).shape))
+        trial = _run(bench, case, 2 * rng.standard_normal(op.view.table(case).shape))
         if trial.measure is None or not trial.wrong:
             return None
         shape = trial.outcome.values[0].shape
@@ -71,7 +71,7 @@ def _first_spoilt(bench: Workbench, case: Case, axis: str) -> int | None:
 
 def _depends_on_place(bench: Workbench, case: Case) -> bool:
     """Whether a row with its mass in two columns is far off or not, by which those are."""
-    shape = bench.space.op.logits(case).shape
+    shape = bench.space.op.view.table(case).shape
     n, far = shape[1], set()
     for higher, lower in itertools.permutations(sorted({0, 1, n // 2, n - 1}), 2):
         x = np.full(shape, NEGLIGIBLE)

@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from ..core.dtypes import Array, wide
+from ..inputs.case import Case
 from ..judging.expectation import Measure
-from ..ops.case import Case
 from ..ops.op import Op
 from ..search.magnitudes import Magnitudes, largest_finite
 from ..search.space import Space
@@ -44,12 +44,12 @@ def run_probes(bench: Workbench, trial: Trial, kind: str, fit: Callable[[Case], 
     space, rng = bench.space, np.random.default_rng(SEED)
     if trial.case.n < TELLING_LENGTH:
         longer = trial.case.resize("n", TELLING_LENGTH)
-        if space.op.hides_later_keys:
+        if space.op.view.hides_later_keys:
             longer = longer.resize("rows", max(longer.rows, TELLING_LENGTH))
         if kind in (tried := bench.attempt(fit(longer))).faults:
             trial = tried
     case = trial.case
-    x = space.op.logits(case)
+    x = space.op.view.table(case)
     count = max(FEWEST, MOST_ELEMENTS // max(x.size, case.size // 4))
     tried_already = {_key(case)}
 
@@ -83,7 +83,7 @@ def _key(case: Case) -> int:
 
 
 def _near(space: Space, case: Case, rng: np.random.Generator) -> Iterator[Array]:
-    x, top = space.op.logits(case), peaks(space, case)
+    x, top = space.op.view.table(case), peaks(space, case)
     for factor, step in ((1.25, 1), (1.04, -0.5), (2, 3), (1.02, 2), (5, -2)):
         yield x + step
         yield x * factor

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.dtypes import Array, count_runs, wide
 from ..core.signatures import TABLE
-from ..ops.case import Case
+from ..inputs.case import Case
 from ..search.space import Space
 from . import interventions
 from .shrinker import Shrinker
@@ -21,7 +21,7 @@ ROUND_SIZES = (
 
 
 def simplify(shrinker: Shrinker) -> None:
-    if shrinker.op.holds_logits:
+    if shrinker.op.logits:
         shrinker.offer(plain_sides(shrinker.space, shrinker.case))
         for change in (
             interventions.ordinary,
@@ -41,8 +41,8 @@ def simplify(shrinker: Shrinker) -> None:
     if shrinker.op.signature.by_rows:
         order = np.argsort(wide(shrinker.case["x"][0]), kind="stable")
         shrinker.first(shrinker.case.take("n", sorting) for sorting in (order, order[::-1]))
-    if (before := shrinker.case.before) and shrinker.op.holds_logits:
-        shape = shrinker.op.logits(before).shape
+    if (before := shrinker.case.before) and shrinker.op.logits:
+        shape = shrinker.op.view.table(before).shape
         shrinker.first(
             replace(
                 shrinker.case,
@@ -56,7 +56,9 @@ def plain_sides(space: Space, case: Case) -> Case:
     """The same logits, with plain values in every other argument."""
     if not space.op.signature.by_rows:
         return case
-    return case.with_arrays(**space.op.plain(space.format, case[space.op.focus]).arrays)
+    return case.with_arrays(
+        **space.op.plain(space.format, space.format.round(space.op.view.table(case))).arrays
+    )
 
 
 def _move_offset(shrinker: Shrinker) -> None:
@@ -73,7 +75,7 @@ def flatten(shrinker: Shrinker, name: str) -> None:
     if count_runs(values) <= 2:
         return
     clear = np.zeros(values.shape, bool)
-    if axes[-1] in shrinker.op.fixed_axes:
+    if axes[-1] in shrinker.op.inputs.fixed_axes:
         clear |= ~in_use(shrinker.case, name, axes[-1])
     if clear.all():
         return

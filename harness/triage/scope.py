@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ..core.records import KINDS
-from ..ops.case import Case
+from ..inputs.case import Case
 from ..search.failures import PLAIN, SHORT
 from ..search.space import LONGEST_SQUARE, Extent, Space
 from ..search.trial import VALUE_KINDS, gross
@@ -77,7 +77,7 @@ def _least_change(bench: Workbench, found: Found) -> Intervention | None:
     case = found.trial.case
     if triggers.STRIDES in found.triggers:
         return interventions.contiguous
-    if not bench.space.op.holds_logits:
+    if not bench.space.op.logits:
         return None
     if found.cause == "low-precision" and found.kind == "inaccurate":
         return None  # another row would pass by luck
@@ -90,7 +90,7 @@ def _least_change(bench: Workbench, found: Found) -> Intervention | None:
 
 def _spared_sizes(bench: Workbench, found: Found) -> Space:
     space, case = bench.space, found.trial.case
-    if found.cause not in (*SIZE_CAUSES, None) or "n" in space.op.fixed_axes:
+    if found.cause not in (*SIZE_CAUSES, None) or "n" in space.op.inputs.fixed_axes:
         return space
     if case.n > SHORT:
         gradual = found.cause == "narrow-accumulator" and found.kind == "inaccurate"

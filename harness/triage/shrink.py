@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..ops.case import Case
+from ..inputs.case import Case
 from ..search.failures import PLAIN
 from ..search.trial import Trial, gross
 from .cutting import cut

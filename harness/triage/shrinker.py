@@ -6,8 +6,8 @@ import numpy as np
 
 from ..core.dtypes import Array, wide
 from ..core.signatures import TABLE
-from ..ops.case import Case
-from ..ops.roles import Labels
+from ..inputs.case import Case
+from ..inputs.roles import Labels
 from ..search.trial import Trial
 from .simplicity import complexity
 from .workbench import Workbench
@@ -75,7 +75,7 @@ class Shrinker:
             index["heads"] = index["query_heads"] * case.sizes["heads"] // case.sizes["query_heads"]
         at_fault = [index[axis]] if axis in index else []
         found: list[int | np.integer] = [*at_fault]
-        if axis in ("rows", "n") and self.op.holds_logits:
+        if axis in ("rows", "n") and self.op.logits:
             row, seen = self.trial.failing_row(self.op, self.kind), self.op.visible(case)
             if axis == "rows":
                 peak = seen.max(axis=1)
@@ -84,7 +84,7 @@ class Shrinker:
             else:
                 labels, sides = self._pointed_at(row)
                 found = [seen[row].argmax(), *labels, *at_fault, seen[row].argmin(), *sides]
-                found.append(self.op.logits(case)[row].argmax())
+                found.append(self.op.view.table(case)[row].argmax())
         length = case.sizes[axis]
         return list(dict.fromkeys(int(at) for at in (*found, length - 1, 0) if 0 <= at < length))
 

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from ..core.dtypes import Array, Format, bits, count_runs, is_float, wide
-from ..ops.case import Case
+from ..inputs.case import Case
 from ..ops.op import Op
 from ..search.space import Space
 from .interventions import averaged
@@ -45,7 +45,7 @@ def used_channels(case: Case, axis: str) -> Array:
 
 def channel_axes(op: Op) -> list[str]:
     """The fixed axes along which the order of the entries means nothing."""
-    return [axis for axis in op.fixed_axes if axis in ("d", "dv")]
+    return [axis for axis in op.inputs.fixed_axes if axis in ("d", "dv")]
 
 
 @functools.lru_cache(4096)
@@ -79,7 +79,7 @@ def complexity(space: Space, case: Case) -> tuple[float, ...]:
     cost += sum(LAST_RESORT for name in averaged(space.op) if not case[name].any())
     channels = sum(
         max(1, int(in_use(case, name, axis).sum()))
-        for axis in space.op.fixed_axes
+        for axis in space.op.inputs.fixed_axes
         for name in holders(case, axis)
     )
     spread = sum(np.flatnonzero(used_channels(case, a)).sum() for a in channel_axes(space.op))

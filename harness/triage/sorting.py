@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ..ops.case import Case
+from ..inputs.case import Case
 from ..search.failures import PROBE, SHORT, STATE, Failure
 from ..search.trial import FATAL_KINDS, VALUE_KINDS, Bench, Trial
 from . import interventions
@@ -51,7 +51,9 @@ class Triage:
 
     def _sort(self, queue: list[Failure]) -> None:
         # A fault on ordinary rows comes first, as it shows in many ways on the others.
-        for failure in (each for each in queue if each.origin == "ordinary"):
+        for failure in (
+            each for each in queue if each.origin == "ordinary" and self.scope.space.op.logits
+        ):
             case = failure.alone if self.scope.space.quick else failure.case
             if failure.kind in VALUE_KINDS and case.n <= SHORT and case.rows * case.n <= 2 * CHEAP:
                 self._pursue(failure, interventions.ordinary(self.scope.space, case))
@@ -112,7 +114,7 @@ class Triage:
         if kind not in found.trial.faults:
             found = replace(found, note=ONLY_STABLE)
         else:
-            if bench.space.op.holds_logits:
+            if bench.space.op.logits:
                 bench.space = interventions.most_extreme_view(bench.space, small.case)
             found, model = diagnose(bench, found, fit)
         scope = self.scope.without(bench, found)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.dtypes import Array
-from ..ops.case import Case
+from ..inputs.case import Case
 from ..search.failures import SHORT
 from ..search.onsets import first_failing
 from ..search.space import Space
@@ -54,7 +54,7 @@ def passes(bench: Workbench, case: Case) -> bool:
 
 def passes_at(bench: Workbench, case: Case, axis: str, length: int) -> bool:
     sizes = {"rows": case.rows, "n": case.n, axis: length}
-    if axis not in case.sizes or axis in bench.space.op.fixed_axes:
+    if axis not in case.sizes or axis in bench.space.op.inputs.fixed_axes:
         return False
     fair = bench.space.extent(axis).allows(length) and bench.holds(sizes["rows"], sizes["n"])
     return fair and passes(bench, case.resize(axis, length))
@@ -70,11 +70,11 @@ def triggers(bench: Workbench, trial: Trial, kind: str) -> list[str]:
     if removes(bench, case, interventions.contiguous):
         found.append(STRIDES)
     # An op that computes its logits gets new arguments for new logits, which alone may remove it.
-    if op.holds_logits and (op.signature.by_rows or fails(bench, _rewritten(bench.space, case))):
+    if op.logits and (op.signature.by_rows or fails(bench, _rewritten(bench.space, case))):
         found += [name for name, change in OF_VALUES.items() if removes(bench, case, change)]
     elif removes(bench, case, interventions.calmed):
         found.append(OTHER_ARGUMENTS)
-    if case.rows > 1 and "rows" not in op.fixed_axes and bench.space.rows.allows(1):
+    if case.rows > 1 and "rows" not in op.inputs.fixed_axes and bench.space.rows.allows(1):
         row = trial.failing_row(op, kind) % case.rows
         if not bench.space.square and passes(bench, case.take("rows", np.array([row]))):
             found.append(BATCH)
@@ -86,7 +86,7 @@ def triggers(bench: Workbench, trial: Trial, kind: str) -> list[str]:
 
 
 def _rewritten(space: Space, case: Case) -> Case:
-    return space.with_logits(case, space.op.logits(case))
+    return space.with_logits(case, space.op.view.table(case))
 
 
 def needs_a_mask(bench: Workbench, case: Case) -> bool:
@@ -102,7 +102,7 @@ def fails(bench: Workbench, case: Case) -> bool:
 
 def shortest_length(bench: Workbench, case: Case) -> int | None:
     """The least length at which the case fails at all."""
-    if case.n <= 2 or bench.space.n.only or "n" in bench.space.op.fixed_axes:
+    if case.n <= 2 or bench.space.n.only or "n" in bench.space.op.inputs.fixed_axes:
         return None
 
     def fails_at(n: int) -> bool:
@@ -153,7 +153,7 @@ def magnitude_onset(bench: Workbench, case: Case, found: list[str]) -> float | N
     space = bench.space
     if not {OFFSET, GAPS} & set(found) or {NAN, INFINITE_ROWS} & set(found):
         return None
-    x, peaks = space.op.logits(case), interventions.peaks(space, case)
+    x, peaks = space.op.view.table(case), interventions.peaks(space, case)
     growing = peaks if OFFSET in found else np.where(np.isfinite(x), x, 0)
     size = _largest(growing)
     onset = _largest(space.op.visible(case))

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..core.dtypes import Array
 from ..implementations.kernel import Outcome
+from ..inputs.case import Case
 from ..judging.judge import Depth
-from ..ops.case import Case
 from ..search.batches import rows_in
 from ..search.space import LARGEST_PROBE, QUICK_ROWS
 from ..search.trial import FATAL_KINDS, Bench, Trial, gross

@@ -156,26 +156,38 @@ def _listed(names: Iterable[str]) -> str:
 
 def _outputs(signature: Signature, ones: str, like: str) -> tuple[list[str], list[str]]:
     """The forward op's outputs, and their cotangents. An output may be wider, or keep an axis."""
-    names = [f"out_{name}" for name in signature.forward.returns] if signature.forward else []
+    forward = signature.forward
+    names = (
+        [f"out_{name}" for name in forward.returns if name not in forward.integer_outputs]
+        if forward
+        else []
+    )
     if not signature.cotangents:
         return names, [ones.format(y=name) for name in names]
     pairs = zip(signature.cotangents, names, strict=True)
     return names, [like.format(g=cotangent, y=name) for cotangent, name in pairs]
 
 
+def _results(signature: Signature) -> str:
+    """Names for all the forward op's outputs, integers too."""
+    return _listed(f"out_{name}" for name in (signature.forward or signature).returns)
+
+
 def _torch_gradient(signature: Signature, forward: str) -> list[str]:
     outputs, cotangents = _outputs(signature, "torch.ones_like({y})", "{g}.to({y}).reshape_as({y})")
-    lists = [f"[{_listed(names)}]" for names in (outputs, signature.by, cotangents)]
+    inputs = [*signature.by, *(f"f.get_parameter({name!r})" for name in signature.weights)]
+    lists = [f"[{_listed(names)}]" for names in (outputs, inputs, cotangents)]
+    several = len(signature.by) > 1 or signature.weights
     constant = []
     if outputs[1:]:  # one may be detached, as a statistic is
         constant = [f"{name} = {name}.clone().requires_grad_()" for name in outputs]
-    if signature.by[1:]:  # and so may an argument, as a teacher's logits are
+    if several:  # and so may an argument, as a teacher's logits are
         lists.append("materialize_grads=True")
     return [
         *(f"{name}.requires_grad_()" for name in signature.by),
-        f"{_listed(outputs)} = {forward}",
+        f"{_results(signature)} = {forward}",
         *constant,
-        f"return torch.autograd.grad({_listed(lists)})" + ("" if signature.by[1:] else "[0]"),
+        f"return torch.autograd.grad({_listed(lists)})" + ("" if several else "[0]"),
     ]
 
 
@@ -185,7 +197,10 @@ def _jax_gradient(signature: Signature, forward: str) -> list[str]:
     )
     by = _listed(signature.by)
     return [
-        f"({_listed(outputs)}), backward = jax.vjp(lambda {by}: {forward}, {by})",
+        f"def floats({by}):",
+        f"    {_results(signature)} = {forward}",
+        f"    return {_listed(outputs)}",
+        f"({_listed(outputs)}), backward = jax.vjp(floats, {by})",
         f"return backward(({_listed(cotangents)}))" + ("" if signature.by[1:] else "[0]"),
     ]
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...core.dtypes import Array
-from ...core.errors import UsageError, describe
+from ...core.errors import InapplicableError, UsageError, describe
 from ...core.naming import literal
 from ...core.settings import Settings
 from ...core.signatures import Signature
@@ -34,6 +34,11 @@ def load(
             setup += "\nimport torch\ntorch.manual_seed(0)"
         setup += f"\nf = {making}"
 
+    if spec.signature.weights:
+        spec = replace(
+            spec, signature=replace(spec.signature, weights=_weights(function, spec.signature))
+        )
+
     def bind(spec: Spec, framework: str) -> Binding:
         binding = _bind(spec, function, setup, framework)
 
@@ -48,6 +53,20 @@ def load(
     if len(frameworks) == 1:
         return LocalKernel(spec, bind(spec, frameworks[0]))
     return InferringKernel(spec, frameworks, bind)
+
+
+def _weights(function: Any, signature: Signature) -> tuple[str, ...]:
+    """The target's names for the reference's parameters: the same, or else in the same order."""
+    own = dict(function.named_parameters()) if hasattr(function, "named_parameters") else {}
+    if not own:
+        raise InapplicableError("it has no parameters")
+    names = signature.weights if own.keys() >= set(signature.weights) else tuple(own)
+    shapes = [
+        tuple(signature.lengths[axis] for axis in axes) for axes in signature.returns.values()
+    ]
+    if [tuple(own[name].shape) for name in names] != shapes:
+        raise InapplicableError("its parameters are not laid out as the reference's are")
+    return names
 
 
 def instance(

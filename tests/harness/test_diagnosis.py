@@ -12,7 +12,7 @@ import softfuzz
 from softfuzz.core.dtypes import FORMATS
 from softfuzz.core.records import Interrupted
 from softfuzz.triage import triggers
-from softfuzz.triage.cores import rounded_to
+from softfuzz.triage.models import rounded_to
 
 SOFTMAX = kernels.Textbook().kernel("softmax")
 LOG_SOFTMAX = kernels.Textbook().kernel("log_softmax")

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from softfuzz import formula as f
+from softfuzz.budgets.bounded import Arithmetic
+from softfuzz.budgets.precision import Precision
+from softfuzz.budgets.reverse import gradient
 from softfuzz.core.dtypes import FORMATS
-from softfuzz.formula.bounded import Arithmetic
-from softfuzz.formula.precision import Precision
-from softfuzz.formula.reverse import gradient
+from softfuzz.inputs.draw import Draw
 from softfuzz.ops import op_named
-from softfuzz.ops.draw import Draw
 from softfuzz.oracle.pairs import Pair
 from softfuzz.oracle.plain import Plain
 from softfuzz.oracle.precise import precise
@@ -49,13 +49,13 @@ def exact(values, dtype="float32", tier=Plain, **options):
 def ordinary_case(op):
     rng = np.random.default_rng(0)
     draw = Draw(rng, FORMATS["float64"], 3, 5)
-    if op.samplers:
-        case = op.samplers["dense"](draw, {**op.swept_sizes[2], "rows": 3, "n": 5})
+    if op.inputs.samplers:
+        case = op.sampled(draw, "dense", {**op.inputs.swept_sizes[2], "rows": 3, "n": 5})
     else:
         case = op.drawn(draw, np.array(draw.noise()))
     floats = [name for name, role in op.roles.items() if not role.dtype and name != "targets"]
     case = case.with_arrays(**{name: rng.uniform(0.1, 2, case[name].shape) for name in floats})
-    return op.fit(FORMATS["float64"], case, None)
+    return op.inputs.fit(FORMATS["float64"], case, None)
 
 
 @pytest.mark.parametrize("tier", TIERS.values(), ids=TIERS)
@@ -72,7 +72,10 @@ def test_every_op_and_its_gradient_agree_with_pytorch(name, params, variant, tie
     gradients = torch.autograd.grad(outputs, [tensors[key] for key in op.by], cotangents)
 
     arithmetic = Arithmetic(tier, Precision.of(FORMATS["float64"]))
-    ours = [*forward.evaluate(arithmetic, case.arrays), *op.evaluate(arithmetic, case.arrays)]
+    ours = [
+        *forward.expect.bounds(forward, arithmetic, case.arrays),
+        *op.expect.bounds(op, arithmetic, case.arrays),
+    ]
     for mine, theirs in zip(ours, (*outputs, *gradients), strict=True):
         np.testing.assert_allclose(mine.value.rough, theirs.detach(), 1e-11, 1e-13)
 

@@ -14,9 +14,9 @@ import kernels
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
 from softfuzz.implementations.builtin import function_of
+from softfuzz.inputs.draw import Draw
 from softfuzz.judging.judge import Judge
 from softfuzz.ops import OPS
-from softfuzz.ops.draw import Draw
 from softfuzz.oracle.precise import to_float
 
 INF = math.inf
@@ -185,8 +185,8 @@ def test_fast_tiers_agree_with_mpmath(dtype, data):
     draw = Draw(np.random.default_rng(data.draw(st.integers(0, 99))), format, *x.shape)
     for op in OPS.values():
         with np.errstate(all="ignore"):
-            rows = x if op.masks else np.where(np.isinf(x), x.dtype.type(0), x)
-            case = op.fit(format, op.drawn(draw, rows), None)
+            rows = x if op.inputs.masks else np.where(np.isinf(x), x.dtype.type(0), x)
+            case = op.inputs.fit(format, op.drawn(draw, rows), None)
             got = function_of("stable", op.name)(*case.arguments)
         if case.rows > 16:
             continue
@@ -195,4 +195,9 @@ def test_fast_tiers_agree_with_mpmath(dtype, data):
         if op.accurate and not op.pooled:
             np.testing.assert_allclose(fast.ulps, slow.ulps, 1e-3, 1e-3, err_msg=op.name)
         screened = judge.measure(case, values, "screen")
-        np.testing.assert_allclose(screened.used, slow.used, 1e-3, 1e-3, err_msg=op.name)
+        # A bias and a score can lie so far apart that a fast tier's sum drops one. Any rounding of
+        # that sum moves the probabilities wholly, so neither tier has a verdict to give there.
+        told = (slow.budget < np.abs(slow.true)) | ("bias" not in op.roles)
+        np.testing.assert_allclose(
+            screened.used[told], slow.used[told], 1e-3, 1e-3, err_msg=op.name
+        )

@@ -1,0 +1,91 @@
+"""The dtypes in which a sound kernel may work, and what one operation may lose in them."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from ..core.dtypes import FORMATS, Floats, Format
+
+
+def underflow_allowance(format: Format) -> float:
+    """Flush-to-zero passes, except in float16, whose subnormals carry real mass."""
+    return 2 * (format.smallest if format.name == "float16" else format.tiny)
+
+
+@dataclass(frozen=True)
+class Precision:
+    inputs: Format
+    steps: Format  # any step's result may be rounded to this
+    sums: Format
+    output: Format
+    grade: str
+
+    @classmethod
+    def of(cls, inputs: Format, grade: str = "stable", inside: str | None = None) -> Self:
+        steps = inputs
+        if inside and FORMATS[inside].precision > inputs.precision:
+            steps = FORMATS[inside]
+        return cls(inputs, steps, inputs.accumulator, inputs, grade)
+
+    def returning(self, returned: Format) -> Self:
+        """A result that comes back as wide as the steps are is held to their width."""
+        return (
+            replace(self, output=self.steps) if returned.precision >= self.steps.precision else self
+        )
+
+    @property
+    def work_unit(self) -> float:
+        """uw: the rounding of one operation."""
+        return self.sums.unit if self.grade == "accurate" else self.steps.unit
+
+    @property
+    def call(self) -> float:
+        """ε: one exp or log, which may be off by two units in float32's last place."""
+        return 2 * self.work_unit + 4 * self.sums.unit
+
+    @property
+    def slip(self) -> float:
+        """The error of an exponent, for each unit of its size.
+
+        It is rounded, and again if it is scaled for exp2. CUDA's __expf adds 1.173 ULP for each.
+        """
+        fast_exp = self.grade != "accurate" and self.sums.name == "float32"
+        return 4 * self.work_unit + (3 * self.sums.unit if fast_exp else 0)
+
+    @property
+    def fast_log(self) -> float:
+        """λ: the absolute error of a GPU's fast log near 1."""
+        return 0.0 if self.grade == "accurate" else 6 * self.sums.unit
+
+    @property
+    def floor(self) -> float:
+        """F: what one step may lose to underflow."""
+        return underflow_allowance(self.steps)
+
+    @property
+    def sum_floor(self) -> float:
+        """Fa: an operand below this may be read as zero."""
+        return underflow_allowance(self.sums)
+
+    @property
+    def largest_step(self) -> float:
+        """Past this a sound kernel may overflow, say when it scales by log2(e)."""
+        return self.sums.largest / 2
+
+    @property
+    def largest_sum(self) -> float:
+        """Of the sizes of a sum's terms. A gradient subtracts two such sums."""
+        return self.sums.largest / 4
+
+    def summing(self, terms: Floats, total: Floats) -> Floats:
+        """E: an addition loses no more than one rounding of the total, nor than its addend."""
+        lost = np.minimum(terms, self.sums.unit * total).sum(axis=-1, keepdims=True)
+        return self.pairwise(2 * lost, total, terms.shape[-1])
+
+    def pairwise(self, error: Floats, total: Floats, n: int) -> Floats:
+        """The accurate grade asks for a pairwise sum, which may start from blocks of 16."""
+        if self.grade != "accurate":
+            return error
+        return error.clip(0, (16 + math.log2(n)) * self.sums.unit * total)

@@ -1,0 +1,45 @@
+"""Where an op's inputs come from, and which of them are fair."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..core.dtypes import Array, Format
+from ..core.settings import LONGEST_ROW
+from .case import Case
+from .draw import Draw
+
+Sizes = Mapping[str, int]  # by the names of axes
+Arrays = Mapping[str, Array]  # some of a call's arguments, by name; the op adds the rest
+Sampler = Callable[[Draw, Sizes], Arrays]
+# The nearest case in the domain. The float is the largest logit that the user allows.
+Fit = Callable[[Format, Case, float | None], Case]
+
+
+def within_roles(format: Format, case: Case, max_abs: float | None = None) -> Case:
+    """Each argument brought into the domain of its own role."""
+    return case.with_arrays(
+        **{name: role.fit(format, case[name]) for name, role in case.roles.items()}
+    )
+
+
+def then(confine: Callable[[Format, Case], Case]) -> Fit:
+    """A fit for arguments that must also go together."""
+    return lambda format, case, max_abs: confine(format, within_roles(format, case))
+
+
+@dataclass(frozen=True)
+class Source:
+    fit: Fit = within_roles
+    domain: str = ""  # what lies outside it, in words
+    masks: bool = True  # whether −inf is in the domain
+    nan: bool = True  # whether NaN and +inf are
+    longest: int = LONGEST_ROW  # of the rows in a sweep
+    batch_rows: Callable[[int, int], int] = lambda rows, n: rows  # at a swept shape
+    fixed_axes: tuple[str, ...] = ()  # those that the shrinker may not cut
+    # Draws the arguments that hold these logits, if there is more than one way to.
+    around_logits: Callable[[Draw, Array], Arrays] | None = None
+    # By name, ways to draw arguments that rows of logits would not reach; and their shapes.
+    samplers: Mapping[str, Sampler] = field(default_factory=dict)
+    swept_sizes: Sequence[Sizes] = ()
+    # Raises UsageError if a user's arrays, each fine in its role, do not go together.
+    validation: Callable[[Case], None] = lambda case: None

@@ -1,0 +1,86 @@
+"""The noise test on an op's case, with its outcome as the tables that derived budgets give."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..budgets.bounded import Claim
+from ..budgets.precision import Precision
+from ..core.dtypes import Array, Format, floats_as
+from ..core.program import Kind, Opaque, Program
+from ..inputs.case import Case
+from ..ops.op import Op
+from ..oracle.plain import Plain
+from ..references.noise import Noise, noise_of
+from .expectation import Expectation, Measure, SpecialRows, as_table, widened
+from .noisy import Choices, Effort, Values, judged
+
+# A derived budget of this share of a result lets through what the noise test would see.
+LOOSE = 0.05
+
+
+def too_loose(format: Format, true: Array, budget: Array) -> bool:
+    """A worst-case bound grows with each term of a product, which tells only in 16 bits."""
+    if format == format.accumulator:
+        return False
+    judged = np.isfinite(true + budget)
+    return bool(budget.sum(where=judged) > LOOSE * np.abs(true).sum(where=judged))
+
+
+def tighten(derived: Measure, noisy: Measure) -> None:
+    """Hold each value inside the formula's domain to the noise test as well."""
+    sharper = (
+        (noisy.used > np.maximum(derived.used, 1))
+        & np.isfinite(derived.budget)
+        & np.isfinite(derived.got)
+    )
+    np.copyto(derived.used, noisy.used, where=sharper)
+    np.copyto(derived.budget, noisy.budget, where=sharper)
+
+
+class ByNoise:
+    """One case, whose record and true values several kernels may share."""
+
+    def __init__(self, op: Op, case: Case, effort: Effort) -> None:
+        self.op, self.case, self.effort = op, case, effort
+        self._record: Program | Opaque | None = None
+        self._noise: Noise | None = None
+
+    def _recorded(self, precision: Precision) -> Program | Opaque:
+        self._record = self._record or self.op.expect.record(self.op, precision, self.case)
+        return self._record
+
+    def multiplies(self, precision: Precision) -> bool:
+        if all(
+            len(role.axes) < 2 or role.limited or not role.holds_floats
+            for role in self.op.roles.values()
+        ):
+            return False  # it has no matrices but its logits
+        record = self._recorded(precision)
+        return isinstance(record, Program) and record.has(Kind.PRODUCT)
+
+    def measures(self, precision: Precision, values: Sequence[Array]) -> list[Measure]:
+        """One for each output."""
+        rows = SpecialRows(self.op, widened(self.case))
+        self._noise = self._noise or noise_of(self._recorded(precision), precision)
+        pairs = zip(values, self._noise.true, strict=True)
+        results = [floats_as(value, np.float64).reshape(true.shape) for value, true in pairs]
+        # A row that stands alone must get the same verdict in any batch, so it shares no factor.
+        outputs = judged(
+            self._noise, results, [precision] * len(results), self.effort, self.op.pooled
+        )
+        return [_measure(each, rows, precision) for each in outputs.values()]
+
+
+def _measure(output: Values, rows: SpecialRows, precision: Precision) -> Measure:
+    # An integer that rounding could have given is as true as any.
+    true = (
+        np.where(output.error == 0, output.got, output.true)
+        if isinstance(output, Choices)
+        else output.true
+    )
+    claim = Claim(Plain(as_table(true)), as_table(np.where(output.free, np.inf, output.budget)))
+    measure = Expectation(claim, rows, precision).measure(as_table(output.got))
+    if output.factor_used > measure.used.max() and not measure.special.any():
+        measure.used.flat[output.clearest] = output.factor_used
+    return measure

@@ -1,0 +1,245 @@
+"""Hold a result to the spread of imagined sound kernels, running no more of those than it takes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..budgets.bounded import Bounded
+from ..budgets.precision import Precision, underflow_allowance
+from ..core.dtypes import Array, is_float
+from ..references.noise import Noise
+from .expectation import Expectation, SpecialRows, as_table
+
+# A value fails if it is this many times further off than in the worst imagined kernel. After 48
+# of those, that is about ten standard deviations.
+MARGIN = 4.0
+# A factor common to all values is one number, and so needs fewer standard deviations.
+FACTOR_MARGIN = 5.3
+# Units of float32, or float64, by which any result may be off: a fast exp and a division, each at
+# its documented worst, and a short sum. Within that and one last place, no run is needed.
+FLOOR_UNITS = 32
+FEWEST_POOLED = 8  # values in a line, for their noise to say something of each other's
+POOLED_RUNS = 16  # from here on, each value has had enough runs of its own
+LARGEST = float(np.finfo(np.float64).max)
+
+
+@dataclass(frozen=True)
+class Effort:
+    # By the number of runs so far: the share of the limit at which a failure is beyond doubt.
+    stages: Mapping[int, float]
+    first_seed: int = 0
+    passing: float = 1.0  # the share of the limit under which no more runs are made
+    factor_margin: float = FACTOR_MARGIN
+    has_domain: bool = False  # where every kernel would overflow, it is free
+
+    @property
+    def runs(self) -> int:
+        return max(self.stages)
+
+
+NEVER = math.inf
+ONE_TEST = Effort({0: NEVER, 1: NEVER, 2: NEVER, 4: NEVER, 8: 16, 16: 3, 32: 1.5, 48: 1})
+# A search tries so many inputs that its factor needs a wider margin. Its failures count only once
+# fresh runs have confirmed them, since it seeks out inputs on which a few runs show little noise.
+SCREENING = Effort(
+    {1: NEVER, 2: NEVER, 4: 16, 8: 3, 16: 1.5, 32: 1}, passing=0.7, factor_margin=8, has_domain=True
+)
+CONFIRMING = Effort({64: 1}, first_seed=1000, factor_margin=8, has_domain=True)
+
+
+class Values:
+    """One output of floats, against its true values."""
+
+    def __init__(self, got: Array, true: Array, precision: Precision, common_factor: bool) -> None:
+        self.got, self.true, self.tests_factor = got, true, common_factor
+        output, steps = precision.output, precision.steps
+        self.size, self.error = np.abs(true), np.asarray(got - true)
+        self.free = np.zeros(true.shape, bool)  # where any result is right
+        if not np.isfinite(self.error.sum()):
+            self._settle_nonfinite(output.largest)
+        self._least_share = 2 * max(output.unit, steps.unit) + FLOOR_UNITS * precision.sums.unit
+        self._last_rounding = output.unit if output.unit > steps.unit else 0.0
+        self.floor = np.asarray(self.size * self._least_share + underflow_allowance(output))
+        self.budget, self.runs = self.floor, 0
+        self._worst = np.full(true.shape, np.nan)  # of the runs' errors
+        self._scale = self._signal = np.zeros(0)  # of each value, in the test of a factor
+        self._factors: list[float] = []  # the runs'
+        self.factor, self.factor_limit = 0.0, math.inf
+
+    @classmethod
+    def within(cls, got: Array, bounded: Bounded, precision: Precision) -> "Values":
+        """Against a formula's derived budget, in place of any noise."""
+        claim = bounded.as_result(precision)
+        values = cls(got, claim.value.rough.reshape(got.shape), precision, common_factor=False)
+        measure = Expectation(claim, SpecialRows(), precision).measure(as_table(got))
+        budget, used = measure.budget.reshape(got.shape), measure.used.reshape(got.shape)
+        values.budget, values.runs = np.minimum(budget, LARGEST), 1
+        lost = np.isnan(got) & np.isfinite(values.true)
+        values.excuse(np.isinf(budget) & ~lost)
+        # A row-shape check may hold a value to less than its own budget.
+        tighter = (used > 0) & np.isfinite(used)
+        values.error = np.where(tighter, measure.error.reshape(got.shape), values.error)
+        values.budget = np.where(tighter, values.error / used, values.budget)
+        return values
+
+    def _settle_nonfinite(self, largest: float) -> None:
+        """An infinity is as good as the largest value, where the truth is near or past that."""
+        got, true = self.got, self.true
+        short = np.maximum(largest - np.sign(got) * true, 0)
+        error = np.where(np.isinf(got) & np.isfinite(true), short, self.error)
+        self.free = np.asarray(np.isnan(true))
+        self.error = np.where(
+            (got == true) | self.free, 0, np.where(np.isnan(error), np.inf, error)
+        )
+        self.size = np.where(np.isfinite(true), self.size, 0)
+
+    def excuse(self, outside: Array) -> None:
+        self.free = self.free | outside
+        self.error = np.where(outside, 0, self.error)
+
+    def add(self, run: Array) -> None:
+        """A run that lost a value says nothing of that value's noise."""
+        off = np.asarray(run - self.true)
+        lost = None if np.isfinite(off.sum()) else ~np.isfinite(off)
+        if lost is not None:
+            off = np.where(lost, np.where(np.isfinite(self.true), np.nan, 0), off)
+        np.fmax(self._worst, np.abs(off), out=self._worst)
+        self.runs += 1
+        if self.tests_factor:
+            if self.runs == 1:
+                self._scale = (self._noise() + self.floor).ravel()
+                self._signal = np.copysign(self.size, self.true).ravel() / self._scale
+                self._signal /= max(float(self._signal @ self._signal), 1e-300)
+            self._factors.append(self._common_factor(off if lost is None else np.nan_to_num(off)))
+
+    def _common_factor(self, errors: Array) -> float:
+        """By least squares, with each value weighed by its own noise."""
+        return float((errors.ravel() / self._scale) @ self._signal)
+
+    def _noise(self) -> Array:
+        """In a few runs, some value is always nearly right by chance. Like values show that."""
+        worst = self._worst
+        if np.isnan(worst.max()):
+            worst = np.where(np.isnan(worst), LARGEST / 8 / MARGIN, worst)
+        if self.runs >= POOLED_RUNS or worst.size < FEWEST_POOLED:
+            return worst
+        own = worst + self.floor / MARGIN
+        # The typical worst of few runs is small, and is brought up to about a standard deviation.
+        typical = _of_like_values(own, self.size) * (1 + 1.2 / self.runs**2)
+        return np.asarray(np.clip(typical, own, own * 2 ** (20 / self.runs)) - self.floor / MARGIN)
+
+    def weigh(self, effort: Effort) -> None:
+        if self.runs:
+            self.budget = np.minimum(MARGIN * self._noise() + self.floor, LARGEST)
+        if self._factors:
+            # A spread from few runs may be too wide, so it passes only what is well within it.
+            margin = effort.factor_margin * self.runs / (self.runs + 3)
+            spread = math.sqrt(np.mean(np.square(self._factors)))
+            self.factor_limit = max(margin * spread + self._last_rounding, self._least_share)
+            self.factor = self._common_factor(np.where(np.isinf(self.error), 0, self.error))
+
+    @property
+    def used(self) -> Array:
+        """Each value's share of its budget."""
+        return np.asarray(np.abs(self.error) / self.budget)
+
+    @property
+    def factor_used(self) -> float:
+        return float(np.nan_to_num(abs(self.factor) / self.factor_limit))
+
+    @property
+    def clearest(self) -> int:
+        """The place of the value in which a common factor shows best."""
+        return int(np.abs(self._signal).argmax())
+
+
+def _of_like_values(noise: Array, sizes: Array) -> Array:
+    """A geometric mean over the values of the same binade, row and column."""
+    logs = np.log2(noise).astype(np.float32).reshape(-1, noise.shape[-1])
+    binades = np.frexp(sizes)[1].reshape(logs.shape) + 1100
+    binades[sizes.reshape(logs.shape) == 0] = 0
+    counts = np.bincount(binades.ravel())
+    means = (np.bincount(binades.ravel(), logs.ravel()) / counts).astype(np.float32)
+    residuals = logs - means[binades]
+    for axis in (1, 0):
+        if logs.shape[axis] >= FEWEST_POOLED:
+            residuals -= residuals.mean(axis, keepdims=True)
+    return np.asarray(noise * np.exp2(-residuals.clip(-100, 100)).reshape(noise.shape))
+
+
+class Choices(Values):
+    """An output of integers, each of which must be the true one, or one that some run gave."""
+
+    # With this many outcomes at one place, as in a wide tie, the runs may not have shown them all.
+    MOST_OUTCOMES = 3
+
+    def __init__(self, got: Array, true: Array, precision: Precision, common_factor: bool) -> None:
+        super().__init__(got.astype(np.float64), true.astype(np.float64), precision, False)
+        self.error = np.where(got != true, np.maximum(np.abs(self.error), 1), 0.0)
+        self.budget, self._outcomes = np.full(true.shape, 0.5), [true]
+
+    def add(self, run: Array) -> None:
+        self.runs += 1
+        self._outcomes.append(run)
+        self.error = np.where(self.got == run, 0, self.error)
+
+    def weigh(self, effort: Effort) -> None:
+        if self.runs and self.error.any():
+            changes = np.diff(np.sort(np.array(self._outcomes, np.int64), 0), axis=0) != 0
+            self.excuse(changes.sum(0) >= self.MOST_OUTCOMES - 1)
+
+
+def judged(
+    noise: Noise,
+    results: Sequence[Array | None],
+    precisions: Sequence[Precision],
+    effort: Effort,
+    common_factor: bool = True,
+) -> dict[int, Values]:
+    """For each output of the reference that has a result. Use under `np.errstate(all="ignore")`."""
+    outputs = {
+        at: (Values if is_float(true) else Choices)(got, true, precision, common_factor)
+        for at, (got, true, precision) in enumerate(
+            zip(results, noise.true, precisions, strict=True)
+        )
+        if got is not None
+    }
+    doubted = {at: output for at, output in outputs.items() if output.true.size}
+    runs, excused = 0, not effort.has_domain
+    for stage, beyond_doubt in effort.stages.items():
+        for seed in range(effort.first_seed + runs, effort.first_seed + stage):
+            run = noise.stray(seed)
+            for at, output in doubted.items():
+                output.add(run[at])
+        runs = stage
+        for output in doubted.values():
+            output.weigh(effort)
+        if not excused and any(output.used.max() > 1 for output in doubted.values()):
+            excused, outside = True, noise.overflowing()
+            for at, output in doubted.items():
+                output.excuse(outside[at])
+                output.weigh(effort)
+        doubted = {
+            at: output
+            for at, output in doubted.items()
+            if _in_doubt(output, effort, beyond_doubt, noise.has_choices)
+        }
+        if not doubted:
+            break
+    return outputs
+
+
+def _in_doubt(output: Values, effort: Effort, beyond_doubt: float, has_choices: bool) -> bool:
+    used = output.used
+    worst = float(used.max())
+    if max(worst, output.factor_used) <= effort.passing:
+        # One run says little of few values, whose noise can't be pooled.
+        return output.runs == 1 and used.size < FEWEST_POOLED**2
+    if worst == math.inf and output.runs:  # a lost value, which no noise explains
+        return False
+    # A jump that no run has shown yet can explain any error, but only in a few values.
+    if has_choices and np.count_nonzero(used > 1) < max(used.size / 2, 8):
+        return True
+    return worst < beyond_doubt and output.factor_used < math.sqrt(beyond_doubt)

@@ -1,0 +1,143 @@
+"""From settings to ops, with --reference and --like taken into account."""
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..core.dtypes import FORMATS
+from ..core.errors import UsageError, choose
+from ..core.naming import dtype_name
+from ..core.settings import Settings
+from ..implementations.adapters.functions import offered_keywords
+from ..inputs.case import Case
+from ..inputs.draw import Draw
+from ..ops import OPS, ops_of, with_gradients
+from ..ops.op import Op
+from ..references.examples import argument_names, by_weights, example_op, tested_dtype
+from ..references.loading import function_of, load_examples, load_reference
+from ..references.shaped import shaped
+from ..references.standing_in import standing_in
+
+# A reference's first call has these sizes, which differ so that an output's shape shows its axes.
+SAMPLE_ROWS, SAMPLE_N, SAMPLE_BATCH, SAMPLE_HEADS = 11, 13, 3, 2
+RESOLVED_KEPT = 16
+AXIS_KEYWORDS = ("dim", "axis")
+COMPILED_ON_ROWS = ("softmax", "log_softmax", "logsumexp", "logcumsumexp")
+
+
+def settled(settings: Settings) -> Settings:
+    """With what the examples decide: the default dtype, and what a negative axis means."""
+    if not settings.like:
+        return settings
+    examples = load_examples(settings.like)
+    dtype = settings.dtype or (tested_dtype(examples),)
+    rank = next((len(each.shape) for each in examples if dtype_name(each)), 0)
+    axis = settings.axis
+    if not settings.reference:
+        if not -rank <= axis < rank:
+            raise UsageError(f"--axis is {axis}, but the first example has {rank} axes.")
+        axis = -1 if axis == rank - 1 or axis == -1 else axis % rank
+    return replace(settings, dtype=dtype, axis=axis)
+
+
+def resolve(settings: Settings) -> dict[str, Op]:
+    """What these settings ask to be checked, by name."""
+    if not settings.reference and not settings.like:
+        return ops_of(settings)
+    return _resolved(id(settings), settings)
+
+
+@functools.lru_cache(RESOLVED_KEPT)
+def _resolved(identity: int, settings: Settings) -> dict[str, Op]:
+    """Equal settings may hold different functions of one name, so only the same ones share."""
+    if not settings.reference:
+        examples, axis = load_examples(settings.like or ""), settled(settings).axis
+        plain = ops_of(replace(settings, grad=False, axis=-1)).values()
+        return with_gradients([_shaped(op, examples, axis) for op in plain], settings)
+    op = _from_examples(settings) if settings.like else _from_op(settings)
+    ops = with_gradients([op], settings)
+    if settings.grad and (weights := by_weights(op.forward or op)):
+        ops[weights.name] = weights
+    return ops
+
+
+def _shaped(op: Op, examples: tuple[Any, ...], axis: int) -> Op:
+    if axis != -1 and not op.signature.by_rows:
+        raise UsageError(f"--axis does not apply to {op.name}.")
+    return shaped(op, examples, axis)
+
+
+def _value(text: Any) -> Any:
+    """A parameter from the command line, where all is text."""
+    try:
+        return ast.literal_eval(text.capitalize() if text in ("true", "false") else text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _loaded(
+    settings: Settings, offered: Mapping[str, Any], own: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """`own` are the parameters that mean nothing unless the reference takes them."""
+    reference, taken = load_reference(settings.reference or "", offered)
+    if unknown := [name for name in own if name not in taken]:
+        raise UsageError(f"The reference has no keyword {unknown[0]} to take that parameter.")
+    return reference
+
+
+def _from_op(settings: Settings) -> Op:
+    named = OPS[choose("op", settings.op[0], OPS)]
+    own = {name: _value(value) for name, value in settings.params if name not in named.defaults}
+    params: Any = tuple(pair for pair in settings.params if pair[0] not in own)
+    (given,) = ops_of(replace(settings, params=params, grad=False)).values()
+    op = given.forward or given
+    reference = _loaded(settings, offered_keywords(op.signature, settings) | own, own)
+    found = standing_in(op, reference, _sample(op, settings), transposed=settings.axis == 0)
+    # A kernel is asked for a loss for each row only if the reference gives one.
+    unreduced = found.returns == op.returns
+    keywords = {
+        name: value for name, value in op.keywords.items() if unreduced or name != "reduction"
+    }
+    found = replace(found, params={**op.params, **own}, keywords=keywords)
+    return found.differentiated(bool(given.signature.cotangents)) if given.forward else found
+
+
+def _from_examples(settings: Settings) -> Op:
+    examples = load_examples(settings.like or "")
+    own = {name: _value(value) for name, value in settings.params}
+    keywords: dict[str, Any] = {}
+    if settings.axis != -1 or _needs_axis(function_of(settings.reference or ""), len(examples)):
+        keywords |= dict.fromkeys(AXIS_KEYWORDS, settings.axis)
+    if settings.causal:
+        keywords |= {"causal": True, "is_causal": True}
+    reference = _loaded(settings, keywords | own, own)
+    op = example_op("reference", reference, examples, argument_names(reference, len(examples)))
+    return replace(op, params=own, keywords=keywords)
+
+
+def _needs_axis(function: Any, count: int) -> bool:
+    """Whether it has no axis of its own to fall back on."""
+    try:
+        declared = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # PyTorch's compiled functions have no signature
+        return count == 1 and getattr(function, "__name__", "") in COMPILED_ON_ROWS
+    later = declared if inspect.isclass(function) else declared[count:]
+    return any(each.name in AXIS_KEYWORDS and each.default in (None, each.empty) for each in later)
+
+
+def _sample(op: Op, settings: Settings) -> Case:
+    """Ordinary arguments, within the declared limits."""
+    n = max(settings.n, default=min(SAMPLE_N, settings.max_n or SAMPLE_N))
+    rows = n if settings.square else min(SAMPLE_ROWS, settings.max_rows or SAMPLE_ROWS)
+    draw = Draw(np.random.default_rng(0), FORMATS["float32"], rows, n)
+    with np.errstate(all="ignore"):
+        x, sizes = (
+            draw.format.round(2 * draw.noise()),
+            {"batch": SAMPLE_BATCH, "heads": SAMPLE_HEADS},
+        )
+        return op.inputs.fit(draw.format, op.drawn(draw, x, sizes), None)
