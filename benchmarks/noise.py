@@ -29,7 +29,7 @@ from zoo.plain_references import reference_of
 from zoo.sound_pairs import LEVELS, SOUND, linear_loss
 
 FACTORS = (1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.015, 0.02, 0.03, 0.05, 0.1, 1)
-SHARPNESS_SEEDS, OPERATOR_SAMPLES = 5, 6
+SHARPNESS_SEEDS, OPERATOR_SAMPLES = 5, 25
 
 
 def outcome(got, reference, *arguments, **options):

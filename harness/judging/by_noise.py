@@ -6,7 +6,7 @@ import numpy as np
 
 from ..budgets.bounded import Claim
 from ..budgets.precision import Precision
-from ..core.dtypes import Array, Format, floats_as
+from ..core.dtypes import Array, Format
 from ..core.program import Kind, Opaque, Program
 from ..inputs.case import Case
 from ..ops.op import Op
@@ -64,7 +64,7 @@ class ByNoise:
         rows = SpecialRows(self.op, widened(self.case))
         self._noise = self._noise or noise_of(self._recorded(precision), precision)
         pairs = zip(values, self._noise.true, strict=True)
-        results = [floats_as(value, np.float64).reshape(true.shape) for value, true in pairs]
+        results = [value.reshape(true.shape) for value, true in pairs]
         # A row that stands alone must get the same verdict in any batch, so it shares no factor.
         outputs = judged(
             self._noise, results, [precision] * len(results), self.effort, self.op.pooled

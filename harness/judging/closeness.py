@@ -1,5 +1,6 @@
 """`softfuzz.assert_close`: one result against its reference, on a test's own inputs."""
 
+import contextlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from ..budgets.bounded import Arithmetic
 from ..budgets.precision import Precision
-from ..core.dtypes import FORMATS, Array, Format, floats_as
+from ..core.dtypes import FORMATS, Format, wide
 from ..core.errors import UsageError
 from ..core.naming import Target, dtype_name
 from ..core.program import Kind, Opaque, Program, Step
@@ -21,7 +22,7 @@ from ..references.loading import load_reference
 from ..references.noise import noise_of
 from ..references.pieces import LARGE, in_pieces, rows_of
 from ..references.reference import FORMULA, Reference
-from ..references.results import Tree, as_container
+from ..references.results import Tree, as_container, flattened
 from ..references.standing_in import integers_among, shapes_of
 from .by_noise import too_loose
 from .expectation import fast_tier
@@ -73,6 +74,8 @@ def assert_close(
     _check_kinds(results, record)
     precision = Precision.of(_kernel_format(results, record), grade, steps)
     mismatches = _compared(found, arguments, record, results, precision)
+    if all(each.barely_failed or not each.failed for each in mismatches):
+        _excuse_its_own(found, arguments, results, mismatches)
     if grad and not any(each.failed for each in mismatches):
         from .gradients import gradients
 
@@ -81,7 +84,7 @@ def assert_close(
         results = {at: Result(*pair) for at, pair in enumerate(named.items())}
         mismatches += _compared(backward, given, backward.record(given)[1], results, precision)
     if failures := [each.failure() for each in mismatches if each.failed]:
-        found.check_repeatable(arguments)
+        found.check_repeatable(arguments, record)
         raise AssertionError("\n".join(failures))
     blind = [each for each in mismatches if each.is_blind]
     if len(blind) < len(mismatches):  # beside another result, one may truly be zero
@@ -91,6 +94,24 @@ def assert_close(
     for each in mismatches:
         if each.untested and not each.is_zero:
             warnings.warn(each.left_untested(), stacklevel=2)
+
+
+def _excuse_its_own(
+    reference: Reference,
+    arguments: Sequence[Any],
+    results: Mapping[int, Result],
+    mismatches: Sequence[Mismatch],
+) -> None:
+    """The reference's own run counts as one more sound kernel, if it is just past the limit.
+
+    PyTorch's CPU losses add up their rows in 16 bits, and so are, once in a hundred calls.
+    """
+    if reference.library == "torch" and any(each.failed for each in mismatches):
+        with contextlib.suppress(RuntimeError):  # it may not run in these dtypes
+            own = flattened(reference.call(*arguments))[1]
+            for at, mismatch in zip(results, mismatches, strict=True):
+                if np.array_equal(as_array(own[at]), as_array(results[at].value)):
+                    mismatch.factors.clear()
 
 
 def _paired(got: Any, tree: Tree, name: str) -> Iterator[tuple[int, Result]]:
@@ -145,12 +166,7 @@ def _check_kinds(results: Mapping[int, Result], record: Program | Opaque) -> Non
     shapes, integers = shapes_of(record), integers_among(record)
     for at, result in results.items():
         dtype, shape = dtype_name(result.value), tuple(result.value.shape)
-        if (
-            dtype not in FORMATS
-            and "int" not in dtype
-            and dtype != "bool"
-            and "complex" not in dtype
-        ):
+        if not _format_of(dtype) and "int" not in dtype and dtype != "bool":
             raise UsageError(
                 f"{result.name} holds {dtype}; softfuzz takes {', '.join(FORMATS)} and integers."
             )
@@ -204,7 +220,12 @@ def _compared(
         precision.returning(_format_of(dtype_name(arrays.get(at))) or precision.inputs)
         for at in range(count)
     ]
-    mismatches = {at: Mismatch(results[at].name, arrays[at].shape, precision) for at in results}
+    mismatches = {
+        at: Mismatch(
+            results[at].name, arrays[at].shape + (2,) * np.iscomplexobj(arrays[at]), precision
+        )
+        for at in results
+    }
     with np.errstate(all="ignore"):
         if (
             reference.library == FORMULA
@@ -214,7 +235,7 @@ def _compared(
             arithmetic = Arithmetic(fast_tier(precision.inputs), precision, ieee=True)
             _, bounds = formula_recorder.evaluated(reference.call, arguments, arithmetic)
             derived = {
-                at: Values.within(_real(arrays[at]), bounds[at], precisions[at]) for at in results
+                at: Values.within(wide(arrays[at]), bounds[at], precisions[at]) for at in results
             }
             loose = any(
                 too_loose(precision.inputs, each.true, each.budget) for each in derived.values()
@@ -224,9 +245,7 @@ def _compared(
                     mismatches[at].add(values, None)
                 return list(mismatches.values())
         for span, piece in in_pieces(record) if isinstance(record, Program) else [(None, record)]:
-            got = {
-                at: _real(rows_of(array, span) if span else array) for at, array in arrays.items()
-            }
+            got = {at: rows_of(array, span) if span else array for at, array in arrays.items()}
             outputs = judged(
                 noise_of(piece, precision),
                 [got.get(at) for at in range(count)],
@@ -236,7 +255,3 @@ def _compared(
             for at, mismatch in mismatches.items():
                 mismatch.add(outputs[at], span)
     return list(mismatches.values())
-
-
-def _real(array: Array) -> Array:
-    return floats_as(array, np.float64)

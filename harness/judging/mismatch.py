@@ -44,6 +44,12 @@ class Mismatch:
         return self.wrong > 0 or any(self.factors)
 
     @property
+    def barely_failed(self) -> bool:
+        """No value is wrong, and their common factor is within twice its limit."""
+        factors = [each for each in self.factors if each]
+        return not self.wrong and all(abs(factor) < 2 * limit for factor, limit in factors)
+
+    @property
     def untested(self) -> int:
         return self.free + self.hidden
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..budgets.bounded import Bounded
 from ..budgets.precision import Precision, underflow_allowance
-from ..core.dtypes import Array, is_float
+from ..core.dtypes import Array, floats_as
 from ..references.noise import Noise
 from .expectation import Expectation, SpecialRows, as_table
 
@@ -27,7 +27,8 @@ LARGEST = float(np.finfo(np.float64).max)
 
 @dataclass(frozen=True)
 class Effort:
-    # By the number of runs so far: the share of the limit at which a failure is beyond doubt.
+    # By the number of runs so far: how many times its margin a common factor must be, for its
+    # failure to be beyond doubt. One value, among so many, must be the square of that.
     stages: Mapping[int, float]
     first_seed: int = 0
     passing: float = 1.0  # the share of the limit under which no more runs are made
@@ -40,11 +41,11 @@ class Effort:
 
 
 NEVER = math.inf
-ONE_TEST = Effort({0: NEVER, 1: NEVER, 2: NEVER, 4: NEVER, 8: 16, 16: 3, 32: 1.5, 48: 1})
+ONE_TEST = Effort({0: NEVER, 1: NEVER, 2: 200, 4: 8, 8: 3, 16: 1.6, 32: 1.2, 48: 1})
 # A search tries so many inputs that its factor needs a wider margin. Its failures count only once
 # fresh runs have confirmed them, since it seeks out inputs on which a few runs show little noise.
 SCREENING = Effort(
-    {1: NEVER, 2: NEVER, 4: 16, 8: 3, 16: 1.5, 32: 1}, passing=0.7, factor_margin=8, has_domain=True
+    {1: NEVER, 2: 10, 4: 3, 8: 1.7, 16: 1.2, 32: 1}, passing=0.7, factor_margin=8, has_domain=True
 )
 CONFIRMING = Effort({64: 1}, first_seed=1000, factor_margin=8, has_domain=True)
 
@@ -66,7 +67,7 @@ class Values:
         self._worst = np.full(true.shape, np.nan)  # of the runs' errors
         self._scale = self._signal = np.zeros(0)  # of each value, in the test of a factor
         self._factors: list[float] = []  # the runs'
-        self.factor, self.factor_limit = 0.0, math.inf
+        self.factor, self.factor_spread, self.factor_limit = 0.0, 0.0, math.inf
 
     @classmethod
     def within(cls, got: Array, bounded: Bounded, precision: Precision) -> "Values":
@@ -111,12 +112,12 @@ class Values:
             if self.runs == 1:
                 self._scale = (self._noise() + self.floor).ravel()
                 self._signal = np.copysign(self.size, self.true).ravel() / self._scale
-                self._signal /= max(float(self._signal @ self._signal), 1e-300)
+                self._signal /= max(_dot(self._signal, self._signal), 1e-300)
             self._factors.append(self._common_factor(off if lost is None else np.nan_to_num(off)))
 
     def _common_factor(self, errors: Array) -> float:
         """By least squares, with each value weighed by its own noise."""
-        return float((errors.ravel() / self._scale) @ self._signal)
+        return _dot(errors.ravel() / self._scale, self._signal)
 
     def _noise(self) -> Array:
         """In a few runs, some value is always nearly right by chance. Like values show that."""
@@ -136,8 +137,9 @@ class Values:
         if self._factors:
             # A spread from few runs may be too wide, so it passes only what is well within it.
             margin = effort.factor_margin * self.runs / (self.runs + 3)
-            spread = math.sqrt(np.mean(np.square(self._factors)))
-            self.factor_limit = max(margin * spread + self._last_rounding, self._least_share)
+            self.factor_spread = math.hypot(*self._factors) / math.sqrt(self.runs)
+            limit = margin * self.factor_spread + self._last_rounding
+            self.factor_limit = max(limit, self._least_share)
             self.factor = self._common_factor(np.where(np.isinf(self.error), 0, self.error))
 
     @property
@@ -153,6 +155,11 @@ class Values:
     def clearest(self) -> int:
         """The place of the value in which a common factor shows best."""
         return int(np.abs(self._signal).argmax())
+
+
+def _dot(a: Array, b: Array) -> float:
+    """Not through BLAS, whose idle threads would spin against those of the reference's library."""
+    return float(np.einsum("i,i", a, b))
 
 
 def _of_like_values(noise: Array, sizes: Array) -> Array:
@@ -191,6 +198,11 @@ class Choices(Values):
             self.excuse(changes.sum(0) >= self.MOST_OUTCOMES - 1)
 
 
+def real_parts(array: Array) -> Array:
+    """Complex values get one more axis, for their two parts."""
+    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+
+
 def judged(
     noise: Noise,
     results: Sequence[Array | None],
@@ -200,7 +212,9 @@ def judged(
 ) -> dict[int, Values]:
     """For each output of the reference that has a result. Use under `np.errstate(all="ignore")`."""
     outputs = {
-        at: (Values if is_float(true) else Choices)(got, true, precision, common_factor)
+        at: (Choices if true.dtype.kind in "iub" else Values)(
+            real_parts(floats_as(got, np.float64)), real_parts(true), precision, common_factor
+        )
         for at, (got, true, precision) in enumerate(
             zip(results, noise.true, precisions, strict=True)
         )
@@ -212,7 +226,7 @@ def judged(
         for seed in range(effort.first_seed + runs, effort.first_seed + stage):
             run = noise.stray(seed)
             for at, output in doubted.items():
-                output.add(run[at])
+                output.add(real_parts(run[at]))
         runs = stage
         for output in doubted.values():
             output.weigh(effort)
@@ -242,4 +256,5 @@ def _in_doubt(output: Values, effort: Effort, beyond_doubt: float, has_choices: 
     # A jump that no run has shown yet can explain any error, but only in a few values.
     if has_choices and np.count_nonzero(used > 1) < max(used.size / 2, 8):
         return True
-    return worst < beyond_doubt and output.factor_used < math.sqrt(beyond_doubt)
+    sure_factor = abs(output.factor) > beyond_doubt * effort.factor_margin * output.factor_spread
+    return worst < beyond_doubt**2 and not (output.factor_used > 1 and sure_factor)

@@ -96,7 +96,7 @@ def example_op(
     reference, _, record = Reference.find(
         call, arguments, [library] if library else libraries(call, examples)
     )
-    reference.check_repeatable(arguments)
+    reference.check_repeatable(arguments, record)
     steps = record.steps if isinstance(record, Program) else []
     for shape in (*(step.shape for step in steps if step.size and step.varies), *shapes_of(record)):
         check_size(shape)

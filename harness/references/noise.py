@@ -80,7 +80,12 @@ class ProgramNoise:
             sizes = np.abs(result)
             if step.name == "sum":  # in some order, it passes the range on its way
                 sizes = row_sums(np.where(np.isinf(operands[0]), 0, np.abs(operands[0])))
-            return np.where(sizes > largest, result * np.inf, result)
+            # A backward pass stores its products in the dtype, and loss scaling keeps those in range.
+            stored = (
+                step.origin and step.origin.backward and step.kind in (Kind.PRODUCT, Kind.SOFTMAX)
+            )
+            bound = self.precision.steps.largest / 2 if stored else largest
+            return np.where(sizes > bound, result * np.inf, result)
 
         pairs = zip(self.program.run(within_range), self.true, strict=True)
         return [np.asarray((limited != true) & np.isfinite(true)) for limited, true in pairs]

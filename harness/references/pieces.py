@@ -152,11 +152,18 @@ def _joined(program: Program, chains: Sequence[Sequence[Step]]) -> Program:
 
     for chain in chains:
         rebuild_those_that_are_ready()
-        cuts = [_cut(chain, span, rebuilt) for span in _spans(chain)]
+        cuts = [_kept(_cut(chain, span, rebuilt)) for span in _spans(chain)]
         for step in chain:  # a join that nothing reads is never run
             rebuilt[step] = _join(step, [cut[step] for cut in cuts])
     rebuild_those_that_are_ready()
     return Program([rebuilt[each] for each in program.outputs])
+
+
+def _kept(cut: dict[Step, Step]) -> dict[Step, Step]:
+    """Copies, as a framework's small aligned blocks would keep the heap from reusing large ones."""
+    return {
+        step: Step("keep", Kind.VIEW, np.copy, [x], x.shape, x.dtype) for step, x in cut.items()
+    }
 
 
 def _join(step: Step, parts: Sequence[Step]) -> Step:

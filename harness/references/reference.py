@@ -14,13 +14,13 @@ import numpy as np
 from ..core.dtypes import Array, floats_as
 from ..core.errors import RefusedError, UsageError, describe
 from ..core.naming import dtype_name
-from ..core.program import Opaque, Program
+from ..core.program import Kind, Opaque, Program
 from ..implementations.adapters.inference import package_of, packages_used
 from ..implementations.outputs import as_array
-from .pieces import in_pieces
 from .results import OpaqueError, Tree, flattened
 
 FORMULA = "formula"
+LARGEST_COMPARED = 2**16  # values in a constant of two records
 # What a function raises, as a rule, when it is given another library's arrays.
 _WRONG_KIND = (TypeError, AttributeError)
 
@@ -111,17 +111,17 @@ class Reference:
         function = getattr(self.call, "func", self.call)
         return function if hasattr(function, "named_parameters") else None
 
-    def check_repeatable(self, arguments: Sequence[Any]) -> None:
-        """Raises UsageError if two calls differ, as Python's own randomness and state are unseen."""
-        records = (self.record(arguments)[1] for _ in range(2))
-        with np.errstate(all="ignore"):
-            first, second = (
-                next(in_pieces(record))[1].run() if isinstance(record, Program) else record.true
-                for record in records
-            )
-        if not all(
-            np.array_equal(*pair, equal_nan=True) for pair in zip(first, second, strict=True)
-        ):
+    def check_repeatable(self, arguments: Sequence[Any], first: Program | Opaque) -> None:
+        """Raises UsageError if a second record differs: Python's randomness and state are unseen."""
+
+        def values(record: Program | Opaque) -> list[Array]:
+            if isinstance(record, Opaque):
+                return record.true
+            given = (step for step in record.steps if step.kind is Kind.GIVEN)
+            return [step.function() for step in given if step.size < LARGEST_COMPARED]
+
+        before, after = values(first), values(self.record(arguments)[1])
+        if [each.tobytes() for each in before] != [each.tobytes() for each in after]:
             raise UsageError("The reference is random, or keeps state: two calls of it differ.")
 
     def differentiated(

@@ -233,7 +233,8 @@ class Rounding:
         for at, (noisy, true) in enumerate(zip(operands, self.true[step], strict=True)):
             if step.operands[at].holds_floats:
                 moved = true + LOUDER * (noisy - true)
-                louder[at] = np.where(np.isfinite(moved), moved, true)
+                # Values that have underflowed are tied, whatever they were.
+                louder[at] = np.where(noisy == 0, 0, np.where(np.isfinite(moved), moved, true))
                 if step.kind is Kind.RANKING:
                     louder[at] = self._untied(louder[at])
         result = np.asarray(step.function(*louder))

@@ -5,6 +5,7 @@ import math
 from random import Random
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..core.dtypes import Array, Format
 from ..core.signatures import Shape
@@ -15,17 +16,32 @@ BLOCK = 65521
 # Errors that are even within this many units have the same mean square as roundings to nearest.
 WIDTH = 0.74
 MASKING = 1e30  # a value this large stands for an infinity, and is not meant to be rounded
+FEW_BITS = 6
 SHORT_BITS = 16  # a value of so few bits is exact in every type that has them
 
 
 @functools.cache
-def _pattern() -> Array:
-    return np.random.default_rng(0).uniform(-WIDTH, WIDTH, 2 * BLOCK)
+def _errors(dtype: DTypeLike = np.float64) -> Array:
+    return np.random.default_rng(0).uniform(-WIDTH, WIDTH, 2 * BLOCK).astype(dtype)
 
 
 @functools.cache
 def _factors(bits: int, dtype: np.dtype[np.floating]) -> Array:
-    return np.asarray(1 + np.ldexp(_pattern(), -bits), dtype)
+    return np.asarray(1 + np.ldexp(_errors(), -bits), dtype)
+
+
+def _to_grid(block: Array, bits: int, spacing: float) -> None:
+    """Round in place to so many bits, and to multiples of `spacing` near 0."""
+    fraction_bits = np.finfo(block.dtype).nmant
+    dropped, patterns = fraction_bits + 1 - bits, block.view(f"i{block.itemsize}")
+    if dropped < FEW_BITS:  # ties are then common, and must go to either side
+        patterns -= patterns >> dropped & 1
+    patterns += 1 << dropped - 1
+    patterns &= -1 << dropped
+    if spacing:
+        large = math.ldexp(1.5 * spacing, fraction_bits)  # its last place is that spacing
+        block += large
+        block -= large
 
 
 def is_short(array: Array, format: Format) -> Array:
@@ -51,34 +67,27 @@ class Scatter:
             flat = array.ravel()
         if flat.dtype.kind == "c":
             flat = flat.view(flat.real.dtype)
-        info, stretch = np.finfo(flat.dtype), self._stretch()
-        dropped = info.nmant + 1 - bits
-        # Adding and subtracting this rounds to float16's subnormal values, or flushes any others.
+        stretch = self._stretch()
+        # float16's subnormal values carry real mass. Any others may be flushed.
         spacing = format.smallest if format.name == "float16" else 2 * format.tiny
-        magic = math.ldexp(1.5 * spacing, info.nmant)
-        underflows = self.flushes and (self.coherent or format.name == "float16")
         for start in range(0, flat.size, BLOCK):
             block = flat[start : start + BLOCK]
             if self.coherent:
                 block *= stretch
-                patterns = block.view(f"i{block.itemsize}")
-                # Ties go to either side, or a grid of few dropped bits would have a bias.
-                patterns += (1 << dropped - 1) - (patterns >> dropped & 1 if dropped < 6 else 0)
-                patterns &= -1 << dropped
-            else:
-                block *= _factors(bits, flat.dtype)[self.random.randrange(BLOCK) :][: block.size]
-            if underflows:
-                block += magic
-                block -= magic
-            if self.coherent:
+                _to_grid(block, bits, spacing if self.flushes else 0)
                 block /= stretch
+                continue
+            at = self.random.randrange(BLOCK)
+            block *= _factors(bits, flat.dtype)[at : at + block.size]
+            if self.flushes and format.name == "float16":
+                block += block.clip(-spacing, spacing) * _errors(flat.dtype)[at : at + block.size]
         return array
 
     def errors(self, shape: Shape, bits: int) -> Array:
         """Relative errors of rounding to so many bits."""
         start = self.random.randrange(BLOCK)
         count = 1 if self.coherent else min(BLOCK, math.prod(shape))
-        return np.asarray(np.resize(_pattern()[start : start + count], shape) * 2.0**-bits)
+        return np.asarray(np.resize(_errors()[start : start + count], shape) * 2.0**-bits)
 
     def running_totals(self, terms: Array) -> Array:
         """Along the last axis, in the terms' own dtype, on a stretched grid."""

@@ -10,7 +10,7 @@ import numpy as np
 from ..budgets.bounded import Bounded
 from ..budgets.precision import Precision
 from ..core import program
-from ..core.dtypes import FORMATS, Array, floats_as, is_float
+from ..core.dtypes import FORMATS, Array, floats_as
 from ..core.errors import RefusedError, UsageError, describe
 from ..core.program import Opaque, Program
 from ..core.signatures import Shape
@@ -107,7 +107,7 @@ def shapes_of(record: Program | Opaque) -> list[Shape]:
 def integers_among(record: Program | Opaque) -> list[bool]:
     if isinstance(record, Program):
         return [not each.holds_floats for each in record.outputs]
-    return [not is_float(each) for each in record.true]
+    return [each.dtype.kind in "iub" for each in record.true]
 
 
 def work_of(record: Program | Opaque) -> int:
@@ -154,7 +154,7 @@ def standing_in(op: Op, call: Any, case: Case, transposed: bool) -> Op:
             f"{error}\nThey come from --op {op.name}. Choose another op, declare the row lengths "
             "that it takes with --n, or give examples with --like."
         ) from error.__cause__
-    reference.check_repeatable(calling.arguments(case.arguments))
+    reference.check_repeatable(calling.arguments(case.arguments), record)
     returns = _returns(
         op, case, [shape[::-1] if transposed else shape for shape in shapes_of(record)]
     )
