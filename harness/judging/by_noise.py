@@ -13,7 +13,7 @@ from ..ops.op import Op
 from ..oracle.plain import Plain
 from ..references.noise import Noise, noise_of
 from .expectation import Expectation, Measure, SpecialRows, as_table, widened
-from .noisy import Choices, Effort, Values, judged
+from .noisy import CONFIRMING, Choices, Effort, Values, judged
 
 # A derived budget of this share of a result lets through what the noise test would see.
 LOOSE = 0.05
@@ -59,20 +59,22 @@ class ByNoise:
         record = self._recorded(precision)
         return isinstance(record, Program) and record.has(Kind.PRODUCT)
 
-    def measures(self, precision: Precision, values: Sequence[Array]) -> list[Measure]:
-        """One for each output."""
+    def measures(self, precision: Precision, values: Sequence[Array], vets: bool) -> list[Measure]:
+        """One for each output. If it `vets`, a failure stands only if fresh runs confirm it."""
         rows = SpecialRows(self.op, widened(self.case))
         self._noise = self._noise or noise_of(self._recorded(precision), precision)
         pairs = zip(values, self._noise.true, strict=True)
         results = [value.reshape(true.shape) for value, true in pairs]
         # A row that stands alone must get the same verdict in any batch, so it shares no factor.
-        outputs = judged(
-            self._noise, results, [precision] * len(results), self.effort, self.op.pooled
-        )
-        return [_measure(each, rows, precision) for each in outputs.values()]
+        given = self._noise, results, [precision] * len(results)
+        outputs = judged(*given, self.effort, self.op.pooled).values()
+        if vets and any(max(each.used.max(), each.factor_used) > 1 for each in outputs):
+            outputs = judged(*given, CONFIRMING, self.op.pooled).values()
+        return [_measure(each, rows, precision) for each in outputs]
 
 
 def _measure(output: Values, rows: SpecialRows, precision: Precision) -> Measure:
+    output.foresee()
     # An integer that rounding could have given is as true as any.
     true = (
         np.where(output.error == 0, output.got, output.true)

@@ -48,11 +48,16 @@ class Judge:
     inside: str | None = None
 
     def pieces(
-        self, case: Case, results: Sequence[Sequence[Array]], depth: Depth = "screen"
+        self,
+        case: Case,
+        results: Sequence[Sequence[Array]],
+        depth: Depth = "screen",
+        vets: bool = False,
     ) -> Iterator[list[Measure]]:
         """For each piece, one measure for each kernel's result. They share the reference.
 
-        A measure has a row for each of the piece's; under a pooled op, one flat row.
+        A measure has a row for each of the piece's; under a pooled op, one flat row. If it
+        `vets`, a failure of the noise test is confirmed at once, so that no figure counts a fluke.
         """
         keep_temporaries_on_the_heap()
         precisions = [self._precision(values) for values in results]
@@ -63,7 +68,7 @@ class Judge:
                 outputs = [[values[0].reshape(case.rows, -1)[rows]] for values in results]
             with np.errstate(all="ignore"):
                 try:
-                    measures = self._of_piece(piece, precisions, outputs, depth)
+                    measures = self._of_piece(piece, precisions, outputs, depth, vets)
                 except RefusedError:
                     measures = [self._joined(list(map(unjudged, values))) for values in outputs]
             yield measures
@@ -74,12 +79,13 @@ class Judge:
         precisions: Sequence[Precision],
         outputs: Sequence[Sequence[Array]],
         depth: Depth,
+        vets: bool,
     ) -> list[Measure]:
         """A formula has derived budgets. Any other reference is judged by its noise."""
         by_noise = ByNoise(self.op, piece, CONFIRMING if depth == "confirm" else SCREENING)
         pairs = list(zip(precisions, outputs, strict=True))
         if not isinstance(self.op.expect, Formula):
-            return [self._joined(by_noise.measures(*pair)) for pair in pairs]
+            return [self._joined(by_noise.measures(*pair, vets)) for pair in pairs]
         first, *later = self._tiers(piece, depth)
         expected = {precision: first(precision, piece) for precision in set(precisions)}
         measures = [
@@ -89,7 +95,7 @@ class Judge:
             if too_loose(self.format, measure.true, measure.budget) and by_noise.multiplies(
                 pair[0]
             ):
-                tighten(measure, self._joined(by_noise.measures(*pair)))
+                tighten(measure, self._joined(by_noise.measures(*pair, vets)))
         return measures
 
     def _joined(self, measures: Sequence[Measure]) -> Measure:

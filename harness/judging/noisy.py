@@ -31,7 +31,6 @@ class Effort:
     # failure to be beyond doubt. One value, among so many, must be the square of that.
     stages: Mapping[int, float]
     first_seed: int = 0
-    passing: float = 1.0  # the share of the limit under which no more runs are made
     factor_margin: float = FACTOR_MARGIN
     has_domain: bool = False  # where every kernel would overflow, it is free
 
@@ -45,7 +44,7 @@ ONE_TEST = Effort({0: NEVER, 1: NEVER, 2: 200, 4: 8, 8: 3, 16: 1.6, 32: 1.2, 48:
 # A search tries so many inputs that its factor needs a wider margin. Its failures count only once
 # fresh runs have confirmed them, since it seeks out inputs on which a few runs show little noise.
 SCREENING = Effort(
-    {1: NEVER, 2: 10, 4: 3, 8: 1.7, 16: 1.2, 32: 1}, passing=0.7, factor_margin=8, has_domain=True
+    {0: NEVER, 1: NEVER, 2: 10, 4: 3, 8: 1.7, 16: 1}, factor_margin=8, has_domain=True
 )
 CONFIRMING = Effort({64: 1}, first_seed=1000, factor_margin=8, has_domain=True)
 
@@ -151,6 +150,13 @@ class Values:
     def factor_used(self) -> float:
         return float(np.nan_to_num(abs(self.factor) / self.factor_limit))
 
+    def foresee(self) -> None:
+        """After an early pass, widen the limits to about what all the runs would have made them."""
+        if self.runs < POOLED_RUNS and max(self.used.max(), self.factor_used) <= 1:
+            growth = 1 + 1.3 / math.sqrt(max(self.runs, 1))  # of the worst of normal values
+            self.budget = np.minimum(self.budget * growth, LARGEST)
+            self.factor_limit *= growth
+
     @property
     def clearest(self) -> int:
         """The place of the value in which a common factor shows best."""
@@ -230,7 +236,7 @@ def judged(
         runs = stage
         for output in doubted.values():
             output.weigh(effort)
-        if not excused and any(output.used.max() > 1 for output in doubted.values()):
+        if runs and not excused and any(output.used.max() > 1 for output in doubted.values()):
             excused, outside = True, noise.overflowing()
             for at, output in doubted.items():
                 output.excuse(outside[at])
@@ -248,7 +254,7 @@ def judged(
 def _in_doubt(output: Values, effort: Effort, beyond_doubt: float, has_choices: bool) -> bool:
     used = output.used
     worst = float(used.max())
-    if max(worst, output.factor_used) <= effort.passing:
+    if max(worst, output.factor_used) <= 1:
         # One run says little of few values, whose noise can't be pooled.
         return output.runs == 1 and used.size < FEWEST_POOLED**2
     if worst == math.inf and output.runs:  # a lost value, which no noise explains

@@ -63,7 +63,7 @@ def judge(
     referee = Judge(definition, format, settings.grade, settings.inside)
     size = sum(value.size for value in values)
     ulps, used, start = np.empty(size), np.empty(size), 0
-    for (measure,) in referee.pieces(case, [values], "settle"):
+    for (measure,) in referee.pieces(case, [values], "settle", vets=True):
         span = slice(start, start + measure.used.size)
         ulps[span].reshape(measure.used.shape)[...] = measure.ulps
         used[span].reshape(measure.used.shape)[...] = measure.used

@@ -85,7 +85,8 @@ def _step(equation: Any, at: int, operands: Sequence[Step]) -> Step:
     terms = max((each.size for each in operands), default=1) // max(1, math.prod(shape))
     if kind is Kind.PRODUCT:
         terms = operands[1].size // min(operands[1].shape[:2] + operands[1].shape[-2:])
-    return Step(name, kind, run, operands, shape, dtype, max(terms, 1))
+    adds = kind in (Kind.COMPOSITE, Kind.PRODUCT)
+    return Step(name, kind, run, operands, shape, dtype, max(terms, 1) if adds else 1)
 
 
 def _converted(shape: Any, dtype: str, x: Step, **params: Any) -> Step | None:

@@ -92,16 +92,16 @@ class ProgramNoise:
 
 
 def _sums_of_exponentials(program: Program) -> set[Step]:
-    """The steps from an exp to its sum. A shift by the maximum would keep them in range."""
+    """The steps from an exp to the sum that normalises it. A shift would keep them in range."""
     paths: dict[Step, set[Step]] = {}
     found: set[Step] = set()
     for step in program.steps:
         before = set[Step]().union(*(paths.get(each, ()) for each in step.operands))
         if step.name in ("exp", "exp2"):
             paths[step] = {step}
-        elif before and step.kind is Kind.SUM:
-            found |= {step, *before}
-        elif before and (step.kind in EXACT_KINDS or step.name in ("mul", "cast")):
+        elif step.name in ("log", "log2", "div", "reciprocal"):
+            found |= paths.get(step.operands[-1], set())
+        elif before and (step.kind in EXACT_KINDS or step.name in ("sum", "add", "mul", "cast")):
             paths[step] = {step, *before}
     return found
 

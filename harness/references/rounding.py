@@ -29,6 +29,7 @@ LOUDER = 4.0
 TIE_BREAK = 2.0**-45  # far below any rounding but float64's own
 # The error of a running float32 total shows beside a 16-bit rounding only past this many terms.
 LONG_FOR_16_BITS = 2**13
+QUICK_RUNS = 4  # most results pass within these, which spare what is slow and seldom matters
 SHORT_PRODUCT = 32  # terms; up to here, a running total has no error worth finding
 
 
@@ -85,7 +86,9 @@ class Rounding:
         """`true` has the exact operands of each choice, and the exact recomputed totals."""
         self.precision, self.lineage, self.true, self.gentle = precision, lineage, true, gentle
         self.random = random.Random(seed)
-        self.scatter = Scatter(self.random, coherent=seed % 2 == 1, flushes=not gentle)
+        self.scatter = Scatter(
+            self.random, seed % 2 == 1, flushes=not gentle, thorough=seed >= QUICK_RUNS
+        )
         self.backwards = seed % 4 >= 2  # the order of its sums
         self._peaks: dict[Step, tuple[Step, Array]] = {}  # of softmaxes that are written out
         # The last product's later operands, as rounded. Its next span of rows meets the same.

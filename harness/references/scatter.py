@@ -56,8 +56,12 @@ class Scatter:
     alike, as they really do. On a grid, close values seldom part; otherwise each moves by itself.
     """
 
-    def __init__(self, random: Random, coherent: bool, flushes: bool) -> None:
-        self.random, self.coherent, self.flushes = random, coherent, flushes
+    def __init__(
+        self, random: Random, coherent: bool, flushes: bool, thorough: bool = False
+    ) -> None:
+        """Only if `thorough` do values near 0 also err upwards in the types that may flush."""
+        self.random, self.coherent = random, coherent
+        self.flushes, self.thorough = flushes, thorough
 
     def __call__(self, array: Array, bits: int, format: Format) -> Array:
         """As if rounded to so many bits, within the format's range. It overwrites the array."""
@@ -79,7 +83,7 @@ class Scatter:
                 continue
             at = self.random.randrange(BLOCK)
             block *= _factors(bits, flat.dtype)[at : at + block.size]
-            if self.flushes and format.name == "float16":
+            if self.flushes and (self.thorough or format.name == "float16"):
                 block += block.clip(-spacing, spacing) * _errors(flat.dtype)[at : at + block.size]
         return array
 

@@ -189,7 +189,9 @@ def _general(call: Call, at: int) -> Step:
             ) from None
 
     name = "amax" if call.name == "max" and not pointwise else call.name
-    terms = 1 if pointwise else _terms(call, operands)
+    terms = (
+        _terms(call, operands) if kind in (Kind.COMPOSITE, Kind.PRODUCT) and not pointwise else 1
+    )
     by_rows = (pointwise and "out" not in call.kwargs) or _gathers_rows(call)
     dtype = operands[0].dtype if kind is Kind.VIEW and not result.is_complex() else dtype_of(result)
     return Step(name, kind, on_arrays(run), operands, tuple(result.shape), dtype, terms, by_rows)

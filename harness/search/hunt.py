@@ -258,7 +258,8 @@ def _run_together(hunts: Sequence[Hunt], batch: Batch) -> list[Array]:
     results = [call.outcome.values for call in calls]
     judge, from_file = hunts[0].bench.judge, hunts[0].from_file
     magnitudes = Magnitudes.of(judge.op, batch.case)
-    for measures in judge.pieces(batch.case, results, "settle" if from_file else "screen"):
+    vets = not all(call.hunt.failed_calls for call in calls)
+    for measures in judge.pieces(batch.case, results, "settle" if from_file else "screen", vets):
         for call, measure in zip(calls, measures, strict=True):
             call.add(measure, magnitudes)
     for call in calls:
