@@ -173,6 +173,8 @@ def sound(seeds="20", pattern=""):
 def _climb(at):
     pair = SOUND[at]
     options = {"reference": pair.reference, "framework": "torch", "grad": pair.grad}
+    if pair.op and pair.op.endswith("_vjp"):  # a search differentiates the reference itself
+        options["reference"] = reference_of(pair.op.removesuffix("_vjp"))
     cells = []
     for dtype in pair.dtypes:
         torch.manual_seed(0)

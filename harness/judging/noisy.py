@@ -17,9 +17,6 @@ from .expectation import Expectation, SpecialRows, as_table
 MARGIN = 4.0
 # A factor common to all values is one number, and so needs fewer standard deviations.
 FACTOR_MARGIN = 5.3
-# Units of float32, or float64, by which any result may be off: a fast exp and a division, each at
-# its documented worst, and a short sum. Within that and one last place, no run is needed.
-FLOOR_UNITS = 32
 FEWEST_POOLED = 8  # values in a line, for their noise to say something of each other's
 POOLED_RUNS = 16  # from here on, each value has had enough runs of its own
 LARGEST = float(np.finfo(np.float64).max)
@@ -32,6 +29,9 @@ class Effort:
     stages: Mapping[int, float]
     first_seed: int = 0
     factor_margin: float = FACTOR_MARGIN
+    # Units of float32, or float64, by which any result may be off, beside its last place. Within
+    # that, no run is needed. This many hold a fast exp and division at their worst, and a sum.
+    floor_units: int = 32
     has_domain: bool = False  # where every kernel would overflow, it is free
 
     @property
@@ -43,25 +43,37 @@ NEVER = math.inf
 ONE_TEST = Effort({0: NEVER, 1: NEVER, 2: 200, 4: 8, 8: 3, 16: 1.6, 32: 1.2, 48: 1})
 # A search tries so many inputs that its factor needs a wider margin. Its failures count only once
 # fresh runs have confirmed them, since it seeks out inputs on which a few runs show little noise.
+# Its shortest rows have so little noise that a lower floor shows an epsilon of 1e-6.
 SCREENING = Effort(
-    {0: NEVER, 1: NEVER, 2: 10, 4: 3, 8: 1.7, 16: 1}, factor_margin=8, has_domain=True
+    {0: NEVER, 1: NEVER, 2: 10, 4: 3, 8: 1.7, 16: 1},
+    factor_margin=8,
+    floor_units=8,
+    has_domain=True,
 )
-CONFIRMING = Effort({64: 1}, first_seed=1000, factor_margin=8, has_domain=True)
+CONFIRMING = Effort({64: 1}, first_seed=1000, factor_margin=8, floor_units=8, has_domain=True)
 
 
 class Values:
     """One output of floats, against its true values."""
 
-    def __init__(self, got: Array, true: Array, precision: Precision, common_factor: bool) -> None:
+    def __init__(
+        self,
+        got: Array,
+        true: Array,
+        precision: Precision,
+        common_factor: bool,
+        floor_units: int = 0,
+    ) -> None:
         self.got, self.true, self.tests_factor = got, true, common_factor
         output, steps = precision.output, precision.steps
         self.size, self.error = np.abs(true), np.asarray(got - true)
         self.free = np.zeros(true.shape, bool)  # where any result is right
         if not np.isfinite(self.error.sum()):
             self._settle_nonfinite(output.largest)
-        self._least_share = 2 * max(output.unit, steps.unit) + FLOOR_UNITS * precision.sums.unit
+        self._least_share = 2 * max(output.unit, steps.unit) + floor_units * precision.sums.unit
         self._last_rounding = output.unit if output.unit > steps.unit else 0.0
-        self.floor = np.asarray(self.size * self._least_share + underflow_allowance(output))
+        self._underflow = underflow_allowance(output)
+        self.floor = np.asarray(self.size * self._least_share + self._underflow)
         self.budget, self.runs = self.floor, 0
         self._worst = np.full(true.shape, np.nan)  # of the runs' errors
         self._scale = self._signal = np.zeros(0)  # of each value, in the test of a factor
@@ -125,14 +137,17 @@ class Values:
             worst = np.where(np.isnan(worst), LARGEST / 8 / MARGIN, worst)
         if self.runs >= POOLED_RUNS or worst.size < FEWEST_POOLED:
             return worst
-        own = worst + self.floor / MARGIN
+        own = np.maximum(worst, self.floor / MARGIN / 2)
         # The typical worst of few runs is small, and is brought up to about a standard deviation.
         typical = _of_like_values(own, self.size) * (1 + 1.2 / self.runs**2)
-        return np.asarray(np.clip(typical, own, own * 2 ** (20 / self.runs)) - self.floor / MARGIN)
+        return np.asarray(np.clip(typical, own, own * 2 ** (20 / self.runs)))
 
     def weigh(self, effort: Effort) -> None:
         if self.runs:
-            self.budget = np.minimum(MARGIN * self._noise() + self.floor, LARGEST)
+            noise = MARGIN * self._noise()
+            if self._last_rounding:
+                noise += self._last_rounding * self.size + self._underflow
+            self.budget = np.asarray(noise.clip(self.floor, LARGEST))
         if self._factors:
             # A spread from few runs may be too wide, so it passes only what is well within it.
             margin = effort.factor_margin * self.runs / (self.runs + 3)
@@ -188,7 +203,14 @@ class Choices(Values):
     # With this many outcomes at one place, as in a wide tie, the runs may not have shown them all.
     MOST_OUTCOMES = 3
 
-    def __init__(self, got: Array, true: Array, precision: Precision, common_factor: bool) -> None:
+    def __init__(
+        self,
+        got: Array,
+        true: Array,
+        precision: Precision,
+        common_factor: bool,
+        floor_units: int = 0,
+    ) -> None:
         super().__init__(got.astype(np.float64), true.astype(np.float64), precision, False)
         self.error = np.where(got != true, np.maximum(np.abs(self.error), 1), 0.0)
         self.budget, self._outcomes = np.full(true.shape, 0.5), [true]
@@ -219,7 +241,11 @@ def judged(
     """For each output of the reference that has a result. Use under `np.errstate(all="ignore")`."""
     outputs = {
         at: (Choices if true.dtype.kind in "iub" else Values)(
-            real_parts(floats_as(got, np.float64)), real_parts(true), precision, common_factor
+            real_parts(floats_as(got, np.float64)),
+            real_parts(true),
+            precision,
+            common_factor,
+            effort.floor_units,
         )
         for at, (got, true, precision) in enumerate(
             zip(results, noise.true, precisions, strict=True)

@@ -160,6 +160,12 @@ class Rounding:
             result = self._off_near_zero(result)
         return self._rounded(result, format, loss)
 
+    def _fast(self, array: Array, format: Format) -> Array:
+        """A fast function's own error, which a 16-bit rounding would hide."""
+        return (
+            self._rounded(array, format, FUNCTION_LOSS) if format == self.precision.sums else array
+        )
+
     def _off_near_zero(self, array: Array) -> Array:
         return self._rounded(array + 1, self.precision.sums, FUNCTION_LOSS) - 1
 
@@ -223,7 +229,8 @@ class Rounding:
         peaks = peak(operands[0])
         slip = self._through_a_logsumexp(step.operands[0], peaks)
         core = Core(
-            work=lambda array: self._rounded(array, format, FUNCTION_LOSS),
+            work=lambda array: self._rounded(array, format),
+            exp=lambda exponents: self._fast(np.exp(exponents), format),
             shift=lambda logits: peaks,
             log=lambda total: self._off_near_zero(np.log(total)),
             total=lambda terms: self._total(terms, format) * slip,
