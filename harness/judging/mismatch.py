@@ -14,6 +14,7 @@ from .noisy import Choices, Values
 BLIND_SHARE = 0.25
 # A true value this far under its noise is a zero that float64 has rounded.
 ZERO_SHARE = 1e-6
+FEW_WRONG = 2  # values, which make no pattern
 MOST_LISTED = 4  # positions along an axis
 
 
@@ -103,8 +104,8 @@ class Mismatch:
 
     def _pattern(self) -> list[str]:
         factors = [each for each in self.factors if each]
-        if len(factors) == len(self.factors):
-            factor, limit = np.median(factors, axis=0)
+        factor, limit = np.median(factors or [(0, 0)], axis=0)
+        if len(factors) == len(self.factors) and abs(1 + factor) > limit:  # zeros are no multiple
             digits = max(3, 2 - math.floor(math.log10(abs(factor))))
             every = "It is" if self.size == 1 else f"All {self.size} values are"
             return [
@@ -118,10 +119,11 @@ class Mismatch:
             for axis, marks in enumerate(self.positions)
             if _described(marks)
         ]
+        places = places if self.wrong > FEW_WRONG else []
         where = f", all in {' and '.join(places)}" if places else ", spread over the whole result"
         verb = "is" if self.wrong == 1 else "are"
         return [
-            f"{self.wrong} of {self.size} values {verb} wrong{where if self.wrong > 1 else ''}."
+            f"{self.wrong} of {self.size} values {verb} wrong{where if self.wrong > FEW_WRONG else ''}."
         ]
 
     def left_untested(self) -> str:

@@ -12,7 +12,7 @@ from jax.extend import core
 
 from ..core import program
 from ..core.dtypes import FORMATS, Array
-from ..core.errors import UsageError
+from ..core.errors import UsageError, describe
 from ..core.naming import dtype_name
 from ..core.program import Kind, Origin, Program, Step
 from ..implementations.outputs import as_array
@@ -79,7 +79,7 @@ def _step(equation: Any, at: int, operands: Sequence[Step]) -> Step:
             for key, value in equation.params.items()
         }
         with jax.enable_x64(True):
-            result = equation.primitive.bind(*map(jax.numpy.asarray, arrays), **params)
+            result = _bound(equation.primitive, list(map(jax.numpy.asarray, arrays)), params)
         return np.array(result[at] if equation.primitive.multiple_results else result)
 
     terms = max((each.size for each in operands), default=1) // max(1, math.prod(shape))
@@ -87,6 +87,18 @@ def _step(equation: Any, at: int, operands: Sequence[Step]) -> Step:
         terms = operands[1].size // min(operands[1].shape[:2] + operands[1].shape[-2:])
     adds = kind in (Kind.COMPOSITE, Kind.PRODUCT)
     return Step(name, kind, run, operands, shape, dtype, max(terms, 1) if adds else 1)
+
+
+def _bound(primitive: Any, arrays: Sequence[Any], params: dict[str, Any]) -> Any:
+    try:
+        if "update_jaxpr" in params:  # a scatter, whose own update is typed
+            scatter = getattr(jax.lax, primitive.name.replace("-", "_"))
+            return scatter(*arrays, params["dimension_numbers"], mode=params["mode"])
+        return primitive.bind(*arrays, **params)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise UsageError(
+            f"The reference calls {primitive.name}, which fails in another dtype: {describe(error)}"
+        ) from None
 
 
 def _converted(shape: Any, dtype: str, x: Step, **params: Any) -> Step | None:

@@ -149,15 +149,12 @@ def libraries(call: Callable[..., Any], arguments: Sequence[Any]) -> list[str]:
     on_numpy = bool(used & {"numpy", "scipy"})
     # Each library, with the evidence for it, the weightiest first.
     evidence = {
-        "torch": ("torch" in used, "torch" in given, not on_numpy and "torch" in sys.modules),
+        "torch": ("torch" in used, "torch" in given, not on_numpy),
         "jax": ("jax" in used, "jax" in given, False),
-        FORMULA: ("softfuzz" in used, False, True),
+        FORMULA: ("softfuzz" in used, "numpy" in given, True),
         "numpy": (
-            on_numpy
-            and not used & {"torch", "jax", "softfuzz"}
-            and "torch" not in given
-            and "jax" not in given,
-            False,
+            on_numpy and not (used | given) & {"torch", "jax", "softfuzz"},
+            "numpy" in given,
             False,
         ),
     }

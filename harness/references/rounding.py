@@ -234,7 +234,9 @@ class Rounding:
             shift=lambda logits: peaks,
             log=lambda total: self._off_near_zero(np.log(total)),
             total=lambda terms: self._total(terms, format) * slip,
-            other_sums=lambda terms: self._recomputed(step, self._total(terms, format)),
+            other_sums=lambda terms: self._recomputed(
+                step, self._total(self._fast(terms.copy(), format), format)
+            ),
         )
         return np.asarray(core.evaluate(step, operands))
 

@@ -18,7 +18,7 @@ from ..inputs.case import Case
 from ..ops import OPS
 from ..ops.derived import Formula
 from ..ops.op import Expect, Op
-from .reference import FORMULA, Reference
+from .reference import FORMULA, Reference, libraries
 from .results import flattened
 
 # With more steps for each logit than this, the sweep's longest row would take a fifth of the time.
@@ -148,7 +148,9 @@ def standing_in(op: Op, call: Any, case: Case, transposed: bool) -> Op:
     """The forward op, with whatever outputs the reference has for this case."""
     calling = Calling(transposed)
     try:
-        reference, _, record = Reference.find(call, calling.arguments(case.arguments))
+        reference, _, record = Reference.find(
+            call, calling.arguments(case.arguments), libraries(call, ())
+        )
     except RefusedError as error:
         raise UsageError(
             f"{error}\nThey come from --op {op.name}. Choose another op, declare the row lengths "

@@ -3,9 +3,12 @@
 import inspect
 import math
 from dataclasses import fields
+from functools import partial
 
+import jax
 import numpy as np
 import pytest
+import scipy.special
 import torch
 import torch.nn.functional as F
 
@@ -205,7 +208,7 @@ def test_the_command_line_takes_both_by_name_in_several_jobs(write, cli):
     )
     names = "kernels.py:kernel --reference kernels.py:reference --like kernels.py:examples"
     result = cli(f"check {names} --dtype float32,float64 --jobs 2")
-    assert (result.returncode, result.stdout.count("FAIL")) == (1, 2)
+    assert (result.returncode, result.stdout.count("FAIL")) == (1, 2), result.stderr
 
 
 def test_every_option_is_a_keyword_that_help_shows():
@@ -213,3 +216,92 @@ def test_every_option_is_a_keyword_that_help_shows():
         keywords = inspect.signature(function).parameters
         assert {"out", "jobs", *(field.name for field in fields(Settings))} <= keywords.keys()
         assert "max_abs: No finite logit" in function.__doc__
+
+
+def attend(p, v, used):
+    return p[:, :used].softmax(-1) @ v[:used]
+
+
+def attend_by_masks(p, v, used, cleared):
+    live = torch.arange(len(v)) < used
+    return torch.where(live, p, -torch.inf).softmax(-1) @ (
+        v.where(live[:, None], 0) if cleared else v
+    )
+
+
+@pytest.mark.parametrize("cleared", [True, False])
+def test_slots_past_a_length_may_hold_nan(cleared):
+    kernel, like = (
+        partial(attend_by_masks, cleared=cleared),
+        (torch.randn(2, 9), torch.randn(9, 4), 5),
+    )
+    assert softfuzz.check(kernel, reference=attend, like=like, quick=True).passed == cleared
+
+
+def test_ones_may_end_in_zeros_and_arguments_may_be_equal():
+    def reference(x, y, keep):
+        return ((x - y) * keep).sigmoid()
+
+    options = {
+        "reference": reference,
+        "like": (torch.randn(3, 6), torch.randn(3, 6), torch.ones(6)),
+    }
+    assert softfuzz.check(reference, **options, quick=True)
+    assert not softfuzz.check(lambda x, y, keep: (x - y).sigmoid(), **options, quick=True)
+    assert not softfuzz.check(
+        lambda x, y, keep: reference(x, y, keep) * (x != y).any(), **options, quick=True
+    )
+
+
+class Head(torch.nn.Module):
+    def __init__(self, share=1.0):
+        super().__init__()
+        self.weight, self.share = torch.nn.Parameter(torch.randn(5, 7)), share
+
+    def forward(self, x):
+        weight = self.weight.lerp(self.weight.detach(), 1 - self.share)
+        return (x @ weight.T).log_softmax(-1)
+
+
+class Halved(Head):
+    def __init__(self):
+        super().__init__(0.5)
+
+
+def test_a_modules_parameters_get_a_cell_of_their_own():
+    def verdicts(kernel):
+        result = softfuzz.check(
+            kernel, reference=Head, like=torch.randn(3, 7), grad=True, quick=True
+        )
+        return [cell.verdict for cell in result.run.cells]
+
+    assert verdicts(Head) == ["pass"] * 3
+    assert verdicts(Halved) == ["pass", "pass", "fail"]
+
+
+def test_a_router_is_searched_with_its_experts():
+    def router(x):
+        return tuple(x.softmax(-1).topk(2))
+
+    def reversed_experts(x):
+        weights, experts = router(x)
+        return weights, experts.flip(-1)
+
+    options = {"reference": router, "like": lambda: torch.randn(3, 6), "grad": True, "quick": True}
+    assert softfuzz.check(router, **options)
+    assert not softfuzz.check(reversed_experts, **options)
+
+
+@pytest.mark.parametrize(
+    "reference", [partial(scipy.special.log_softmax, axis=-1), jax.nn.log_softmax]
+)
+def test_a_search_takes_numpy_and_jax_references(reference):
+    options = {
+        "op": "log_softmax",
+        "reference": reference,
+        "quick": True,
+        "n": 5,
+        "dtype": "float32",
+    }
+    assert softfuzz.check("stable", **options)
+    assert softfuzz.check("log-sum-exp", **options).findings

@@ -91,12 +91,10 @@ def _head(level):
     return torch.randn(rows, 96) * scale, torch.randn(300, 96) / 10, labels
 
 
-def _on_tensors(kernel):
+def _on_tensors(variant, op):
     def run(*tensors):
-        result = as_tensor(np.asarray(kernel(*map(as_array, tensors))))
-        return (
-            result.squeeze(-1) if result.shape[-1:] == (1,) and tensors[0].shape[-1] > 1 else result
-        )
+        result = as_tensor(np.asarray(variant.kernel(op)(*map(as_array, tensors))))
+        return result[:, 0] if op == "logsumexp" else result
 
     return run
 
@@ -108,7 +106,7 @@ def _textbook():
             arguments = _heads if op == "attention" else _rows(op)
             yield Sound(
                 f"{variant.__name__} {op}",
-                _on_tensors(variant().kernel(op)),
+                _on_tensors(variant(), op),
                 reference_of(op),
                 arguments,
                 op,
@@ -120,7 +118,7 @@ def _gpu_models():
         for op in ops:
             for name, direction in (("mixed", None), ("up", 1)):
                 kernel, arguments = (
-                    _on_tensors(model(direction).kernel(op)),
+                    _on_tensors(model(direction), op),
                     _heads if op == "attention" else _rows(op),
                 )
                 yield Sound(

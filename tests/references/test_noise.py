@@ -1,0 +1,95 @@
+"""Sound kernels pass the noise test, and each fails it once it is slightly wrong."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from zoo.plain_references import reference_of
+from zoo.sound_pairs import SOUND
+
+import kernels
+import softfuzz
+
+SLIGHTLY = {"float32": 1.0002, "float16": 1.02, "bfloat16": 1.1}
+SAMPLED = [
+    ("Sequential softmax", 3, "float32"),  # a plain loop loses tiny terms whole
+    ("Backwards log_softmax_vjp", 4, "float32"),
+    ("FastMath up softmax", 1, "float32"),
+    ("Online cross_entropy", 2, "bfloat16"),
+    ("LazyFlash mixed attention", 1, "float16"),
+    ("SplitFlash up attention", 0, "float32"),
+    ("Flash causal attention against sdpa", 3, "bfloat16"),
+    ("Flash attention against steps", 4, "float32"),
+    ("WrittenOut causal attention against sdpa", 0, "bfloat16"),
+    ("Recomputed linear loss", 4, "float32"),
+    ("InChunks linear loss", 0, "float16"),
+    ("OnePass kl_divergence", 0, "bfloat16"),
+]
+
+
+@pytest.mark.parametrize(("name", "level", "dtype"), SAMPLED)
+def test_a_sound_kernel_passes_and_a_slightly_large_one_fails(name, level, dtype):
+    (pair,) = (each for each in SOUND if each.name == name)
+    torch.manual_seed(0)
+    arguments = pair.drawn(level, dtype)
+    got = pair.kernel(*arguments)
+    softfuzz.assert_close(got, pair.reference, *arguments, grad=pair.grad)
+    factor = 1.01 if level == 3 and dtype == "float32" else SLIGHTLY[dtype]
+    with pytest.raises(AssertionError, match="should be"):
+        softfuzz.assert_close(got * factor, pair.reference, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor"),
+    [(torch.bfloat16, 1.02), (torch.float32, 1 + 1e-5), (torch.float64, 1 + 1e-13)],
+)
+def test_the_least_factor_seen_in_dense_attention(dtype, factor):
+    torch.manual_seed(0)
+    arguments = torch.randn(3, 1, 2, 256, 64).to(dtype)
+    true = F.scaled_dot_product_attention(*arguments.double())
+    softfuzz.assert_close(
+        F.scaled_dot_product_attention(*arguments), F.scaled_dot_product_attention, *arguments
+    )
+    with pytest.raises(AssertionError, match="times the true value"):
+        softfuzz.assert_close((true * factor).to(dtype), F.scaled_dot_product_attention, *arguments)
+
+
+def test_tiny_values_have_noise_of_their_own():
+    torch.manual_seed(0)
+    x = (torch.randn(64, 200) * 5).bfloat16()
+    got = x.softmax(-1)
+    with pytest.raises(AssertionError, match="is 0, and should be"):
+        softfuzz.assert_close(got * (got > 1e-12), reference_of("softmax"), x)
+
+
+def test_a_float32_logsumexp_passes_on_realistic_logits_only():
+    def absorbing(x):
+        return (x - x.logsumexp(-1, True)).exp()
+
+    torch.manual_seed(0)
+    x = torch.randn(200, 9)
+    softfuzz.assert_close(absorbing(x - 160), reference_of("softmax"), x - 160)
+    softfuzz.assert_close(absorbing(x + 1e5), reference_of("softmax"), x + 1e5, grade="fused")
+    with pytest.raises(AssertionError):
+        softfuzz.assert_close(absorbing(x + 1e5), reference_of("softmax"), x + 1e5)
+
+
+def test_a_search_sees_an_epsilon_and_confirms_no_fluke():
+    options = {
+        "reference": reference_of("softmax"),
+        "dtype": "float32",
+        "max_n": 5,
+        "max_rows": 300,
+    }
+    sound = kernels.Sequential().kernel("softmax")
+    (cell,) = softfuzz.check(sound, **options).run.cells
+    assert (cell.verdict, cell.statistics.budget_used <= 1) == ("pass", True)
+    assert softfuzz.check(lambda x: sound(x) * np.float32(1 - 1.5e-6), **options).findings
+
+
+def test_dense_attention_as_an_op_is_held_to_its_noise_too():
+    torch.manual_seed(0)
+    arguments = torch.randn(3, 1, 2, 256, 64).bfloat16()
+    got = F.scaled_dot_product_attention(*arguments)
+    assert softfuzz.judge("attention", got, *arguments)
+    assert not softfuzz.judge("attention", got * 1.04, *arguments)
