@@ -64,6 +64,9 @@ class Mismatch:
             return
         self.integers, used = isinstance(values, Choices), values.used
         self.free += int(np.count_nonzero(values.free))
+        self.hidden += int(
+            np.count_nonzero(values.unbounded & (np.abs(values.error) > values.floor))
+        )
         self.is_zero &= (
             not self.integers
             and not self.free

@@ -15,6 +15,8 @@ from .expectation import Expectation, SpecialRows, as_table
 # A value fails if it is this many times further off than in the worst imagined kernel. After 48
 # of those, that is about ten standard deviations.
 MARGIN = 4.0
+# A loud run has that margin in its roundings already. A third more lets its outcomes themselves pass.
+LOUD_DISCOUNT = 3.0
 # A factor common to all values is one number, and so needs fewer standard deviations.
 FACTOR_MARGIN = 5.3
 FEWEST_POOLED = 8  # values in a line, for their noise to say something of each other's
@@ -75,7 +77,8 @@ class Values:
         self._underflow = underflow_allowance(output)
         self.floor = np.asarray(self.size * self._least_share + self._underflow)
         self.budget, self.runs = self.floor, 0
-        self._worst = np.full(true.shape, np.nan)  # of the runs' errors
+        self._worst = np.zeros(true.shape)  # of the runs' errors
+        self.unbounded: Array = np.zeros((), bool)  # where a run lost a finite value
         self._scale = self._signal = np.zeros(0)  # of each value, in the test of a factor
         self._factors: list[float] = []  # the runs'
         self.factor, self.factor_spread, self.factor_limit = 0.0, 0.0, math.inf
@@ -111,20 +114,22 @@ class Values:
         self.free = self.free | outside
         self.error = np.where(outside, 0, self.error)
 
-    def add(self, run: Array) -> None:
-        """A run that lost a value says nothing of that value's noise."""
+    def add(self, run: Array, loud: bool) -> None:
         off = np.asarray(run - self.true)
-        lost = None if np.isfinite(off.sum()) else ~np.isfinite(off)
-        if lost is not None:
-            off = np.where(lost, np.where(np.isfinite(self.true), np.nan, 0), off)
-        np.fmax(self._worst, np.abs(off), out=self._worst)
+        if not np.isfinite(off.sum()):
+            # An infinity that rounding can change, as in 0 × inf, is no more true than NaN.
+            self.excuse(np.isinf(self.true) & (run != self.true))
+            lost = ~np.isfinite(off)
+            self.unbounded = self.unbounded | (lost & np.isfinite(self.true))
+            off = np.where(lost, 0, off)
+        np.maximum(self._worst, np.abs(off) / (LOUD_DISCOUNT if loud else 1), out=self._worst)
         self.runs += 1
-        if self.tests_factor:
-            if self.runs == 1:
-                self._scale = (self._noise() + self.floor).ravel()
+        if self.tests_factor and not loud:
+            if not self._factors:
+                self._scale = np.maximum(self._noise(), self.floor / MARGIN).ravel()
                 self._signal = np.copysign(self.size, self.true).ravel() / self._scale
                 self._signal /= max(_dot(self._signal, self._signal), 1e-300)
-            self._factors.append(self._common_factor(off if lost is None else np.nan_to_num(off)))
+            self._factors.append(self._common_factor(off))
 
     def _common_factor(self, errors: Array) -> float:
         """By least squares, with each value weighed by its own noise."""
@@ -133,8 +138,6 @@ class Values:
     def _noise(self) -> Array:
         """In a few runs, some value is always nearly right by chance. Like values show that."""
         worst = self._worst
-        if np.isnan(worst.max()):
-            worst = np.where(np.isnan(worst), LARGEST / 8 / MARGIN, worst)
         if self.runs >= POOLED_RUNS or worst.size < FEWEST_POOLED:
             return worst
         own = np.maximum(worst, self.floor / MARGIN / 2)
@@ -148,13 +151,19 @@ class Values:
             if self._last_rounding:
                 noise += self._last_rounding * self.size + self._underflow
             self.budget = np.asarray(noise.clip(self.floor, LARGEST))
+            if self.unbounded.any():
+                self.budget = np.where(self.unbounded, LARGEST, self.budget)
+                if effort.has_domain:
+                    self.excuse(self.unbounded)
         if self._factors:
             # A spread from few runs may be too wide, so it passes only what is well within it.
-            margin = effort.factor_margin * self.runs / (self.runs + 3)
-            self.factor_spread = math.hypot(*self._factors) / math.sqrt(self.runs)
+            count = len(self._factors)
+            margin = effort.factor_margin * count / (count + 2)
+            self.factor_spread = math.hypot(*self._factors) / math.sqrt(count)
             limit = margin * self.factor_spread + self._last_rounding
             self.factor_limit = max(limit, self._least_share)
-            self.factor = self._common_factor(np.where(np.isinf(self.error), 0, self.error))
+            errors = np.where(np.isinf(self.error) | self.unbounded, 0, self.error)
+            self.factor = self._common_factor(errors)
 
     @property
     def used(self) -> Array:
@@ -215,7 +224,7 @@ class Choices(Values):
         self.error = np.where(got != true, np.maximum(np.abs(self.error), 1), 0.0)
         self.budget, self._outcomes = np.full(true.shape, 0.5), [true]
 
-    def add(self, run: Array) -> None:
+    def add(self, run: Array, loud: bool) -> None:
         self.runs += 1
         self._outcomes.append(run)
         self.error = np.where(self.got == run, 0, self.error)
@@ -258,7 +267,7 @@ def judged(
         for seed in range(effort.first_seed + runs, effort.first_seed + stage):
             run = noise.stray(seed)
             for at, output in doubted.items():
-                output.add(real_parts(run[at]))
+                output.add(real_parts(run[at]), noise.is_loud(seed))
         runs = stage
         for output in doubted.values():
             output.weigh(effort)
@@ -283,7 +292,7 @@ def _in_doubt(output: Values, effort: Effort, beyond_doubt: float, has_choices: 
     if max(worst, output.factor_used) <= 1:
         # One run says little of few values, whose noise can't be pooled.
         return output.runs == 1 and used.size < FEWEST_POOLED**2
-    if worst == math.inf and output.runs:  # a lost value, which no noise explains
+    if worst == math.inf and output.runs > 1:  # a lost value, which no noise explains
         return False
     # A jump that no run has shown yet can explain any error, but only in a few values.
     if has_choices and np.count_nonzero(used > 1) < max(used.size / 2, 8):

@@ -11,7 +11,7 @@ from ..budgets.precision import Precision
 from ..core.dtypes import FORMATS, Array, is_float, wide
 from ..core.program import EXACT_KINDS, Kind, Opaque, Program, Step, row_sums
 from ..core.records import REALISTIC
-from .rounding import FUNCTION_LOSS, Lineage, Rounding, is_recomputed_total, zeros_and_ones
+from .rounding import FUNCTION_LOSS, Lineage, Rounding, is_loud, is_recomputed_total, zeros_and_ones
 from .scatter import MASKING, Scatter
 
 FLOAT32 = FORMATS["float32"]
@@ -23,6 +23,9 @@ class Noise(Protocol):
 
     true: list[Array]  # floats are float64
     has_choices: bool  # a result may jump, which few runs can miss
+
+    def is_loud(self, seed: int) -> bool:
+        """Whether that kernel's roundings are four times too large."""
 
     def stray(self, seed: int) -> list[Array]:
         """The outputs of one imagined sound kernel."""
@@ -43,6 +46,9 @@ class ProgramNoise:
         self._kept: dict[Step, Sequence[Array]] = {}
         self.true = program.run(self._keeping)
         self.has_choices = program.has(Kind.CHOICE, Kind.RANKING)
+
+    def is_loud(self, seed: int) -> bool:
+        return is_loud(seed)
 
     def _keeping(self, step: Step, operands: Sequence[Array]) -> Any:
         """Evaluate exactly, and keep what the noisy runs measure their own values against."""
@@ -85,7 +91,8 @@ class ProgramNoise:
                 step.origin and step.origin.backward and step.kind in (Kind.PRODUCT, Kind.SOFTMAX)
             )
             bound = self.precision.steps.largest / 2 if stored else largest
-            return np.where(sizes > bound, result * np.inf, result)
+            # Overflow downward makes a mask. Upward, it spoils whatever it meets.
+            return np.where(sizes > bound, np.where(result < 0, -np.inf, np.nan), result)
 
         pairs = zip(self.program.run(within_range), self.true, strict=True)
         return [np.asarray((limited != true) & np.isfinite(true)) for limited, true in pairs]
@@ -130,6 +137,9 @@ class OpaqueNoise:
             (own.astype(np.float32) != true.astype(np.float32))[np.isfinite(true)].any()
             for own, true in pairs
         )
+
+    def is_loud(self, seed: int) -> bool:
+        return False
 
     def _call(self, floats: dict[int, Array], dtype: str) -> list[Array]:
         """A call in which an output has another shape tells nothing of its errors."""

@@ -24,8 +24,9 @@ from .scatter import Scatter, is_short
 ARITHMETIC_LOSS, FUNCTION_LOSS = 1, 2
 # Fast versions of these are off by a few units of 1, however small their result is.
 ABSOLUTE = {"log", "log2", "log10", "tanh", "erf", "sin", "cos"}
-# A choice sees its operands' noise this many times louder, as a near tie seldom turns by itself.
-LOUDER = 4.0
+# Bits that a loud run loses. In every run a choice sees its operands' noise as loud as that, since
+# a near tie seldom turns by itself.
+LOUD_BITS = 2
 TIE_BREAK = 2.0**-45  # far below any rounding but float64's own
 # The error of a running float32 total shows beside a 16-bit rounding only past this many terms.
 LONG_FOR_16_BITS = 2**13
@@ -61,6 +62,14 @@ class Lineage:
         return lineage
 
 
+def is_loud(seed: int) -> bool:
+    """Whether this run's roundings are four times too large.
+
+    Through an exp or a choice, four times the noise does far more than four times the harm.
+    """
+    return seed // QUICK_RUNS % 2 == 1
+
+
 def zeros_and_ones(array: Array) -> bool:
     first_then_all = (array.flat[:1], array)
     return all(((each == 0) | (each == 1)).all() for each in first_then_all)
@@ -89,6 +98,7 @@ class Rounding:
         self.scatter = Scatter(
             self.random, seed % 2 == 1, flushes=not gentle, thorough=seed >= QUICK_RUNS
         )
+        self.loud = is_loud(seed)
         self.backwards = seed % 4 >= 2  # the order of its sums
         self._peaks: dict[Step, tuple[Step, Array]] = {}  # of softmaxes that are written out
         # The last product's later operands, as rounded. Its next span of rows meets the same.
@@ -139,7 +149,7 @@ class Rounding:
         return array if short.all() else np.where(short, array, self._rounded(array.copy(), format))
 
     def _bits(self, format: Format, loss: int) -> int:
-        return min(format.precision, self.precision.sums.precision - loss)
+        return min(format.precision, self.precision.sums.precision - loss) - LOUD_BITS * self.loud
 
     def _rounded(self, array: Array, format: Format, loss: int = ARITHMETIC_LOSS) -> Array:
         """It overwrites the array."""
@@ -188,6 +198,14 @@ class Rounding:
         if format == self.precision.sums:
             pairs = zip(step.operands, operands, strict=True)
             operands = [self._moved(*pair, format, ARITHMETIC_LOSS) for pair in pairs]
+        if self.gentle and step.name in ("pow", "sqrt", "rsqrt", "log"):
+            # Noise can take 1 − p below 0, where no rounding does.
+            undefined = np.isnan(step.function(*operands))
+            operands = (
+                [np.where(undefined, np.abs(operands[0]), operands[0]), *operands[1:]]
+                if undefined.any()
+                else operands
+            )
         return self._result(step, operands, format, FUNCTION_LOSS)
 
     def composite(self, step: Step, operands: Sequence[Array], format: Format) -> Array:
@@ -244,7 +262,7 @@ class Rounding:
         louder = list(operands)
         for at, (noisy, true) in enumerate(zip(operands, self.true[step], strict=True)):
             if step.operands[at].holds_floats:
-                moved = true + LOUDER * (noisy - true)
+                moved = noisy if self.loud else true + 2**LOUD_BITS * (noisy - true)
                 # Values that have underflowed are tied, whatever they were.
                 louder[at] = np.where(noisy == 0, 0, np.where(np.isfinite(moved), moved, true))
                 if step.kind is Kind.RANKING:
@@ -290,9 +308,10 @@ class Rounding:
         sizes = np.abs(peaks)
         if self.precision.grade != "fused" and logits not in self.lineage.computed:
             sizes = np.minimum(sizes, REALISTIC)
+        most = 1 + math.log(max(logits.shape[-1:], default=1))  # it may lose all of log(sum)
         loss = FUNCTION_LOSS if logits in self.lineage.computed else 0
-        slip = self.scatter.errors(sizes.shape, self.precision.sums.precision - loss) * sizes
-        return np.asarray(np.exp(np.nan_to_num(slip).clip(-1, 1)), peaks.dtype)
+        slip = self.scatter.errors(sizes.shape, self._bits(self.precision.sums, loss)) * sizes
+        return np.asarray(np.exp(np.nan_to_num(slip).clip(-most, most)), peaks.dtype)
 
     def _follow_peaks(self, step: Step) -> None:
         """From a row's maximum, through x − max and exp, to their sum."""

@@ -206,6 +206,8 @@ def _terms(call: Call, operands: Sequence[Step]) -> int:
     """A guess at how many values it adds up, from how much smaller a result is than an operand."""
     sizes = [each.numel() for each in call.results if each.numel()]
     terms = max((each.size for each in operands), default=1) // min(sizes, default=1)
+    if "cum" in call.name:
+        terms = max(call.shape, default=1)
     if "convolution" in call.name:
         weight = operands[2 if "backward" in call.name else 1]
         terms = max(terms, weight.size // max(1, min(weight.shape[:2])))
