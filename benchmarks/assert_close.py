@@ -139,7 +139,8 @@ def memory(name=None):
     failing = time.perf_counter() - start - passing
     grown = peak_megabytes() - before
     print(
-        f"{name}: a pass in {passing:.1f} s, a failure in {failing:.1f} s; the peak grew by {grown:.0f} MB"
+        f"{name}: a pass in {passing:.1f} s, a failure in {failing:.1f} s; "
+        f"the peak grew by {grown:.0f} MB"
     )
 
 

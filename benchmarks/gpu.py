@@ -1,9 +1,10 @@
-"""Hunt on a real GPU: PyTorch's CUDA ops, its three attention back ends and the Triton example.
+"""Hunt on a real GPU: PyTorch's CUDA ops, its four attention back ends and the Triton example.
 
 python benchmarks/gpu.py [EFFORT [DEVICE]]
 
 It prints the share of each budget that was used, and then any findings. Those are PyTorch's own
 faults or holes in a budget; a snippet tells which. The device `cpu` tries the script itself.
+It exits with 1 unless every cell passes.
 """
 
 import importlib.util
@@ -29,6 +30,7 @@ BACK_ENDS = {
     SDPBackend.MATH: ("float64", "float32", *HALF_TYPES),
     SDPBackend.EFFICIENT_ATTENTION: ("float32", *HALF_TYPES),
     SDPBackend.FLASH_ATTENTION: HALF_TYPES,
+    SDPBackend.CUDNN_ATTENTION: HALF_TYPES,
 }
 
 
@@ -44,11 +46,16 @@ def runs(device):
     """Each run's targets and options."""
     yield {"torch": "torch"}, {"op": ROW_OPS, "grad": True}
     for back_end, dtypes in BACK_ENDS.items():
-        if device == "cpu" and back_end == SDPBackend.EFFICIENT_ATTENTION:
+        if device == "cpu" and back_end in (
+            SDPBackend.EFFICIENT_ATTENTION,
+            SDPBackend.CUDNN_ATTENTION,
+        ):
             continue
         for causal in (False, True):
             name = back_end.name.lower() + (", causal" if causal else "")
             options = {"op": "attention", "dtype": dtypes, "causal": causal, "square": causal}
+            if back_end == SDPBackend.CUDNN_ATTENTION:  # it refuses a single key
+                options["min_n"] = 2
             yield {name: attention_by(back_end)}, options | {"grad": True, "framework": "torch"}
     if device != "cpu" or os.environ.get("TRITON_INTERPRET"):
         yield {"triton": f"{EXAMPLE}:softmax"}, {"dtype": ("float32", *HALF_TYPES)}
@@ -72,7 +79,7 @@ def main(effort="1", device="cuda"):
     for report in reports:
         if set(report.summary.verdict) != {"pass"}:
             print(report)
-    return 0
+    return int(set(summary.verdict) != {"pass"})
 
 
 if __name__ == "__main__":

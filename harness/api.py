@@ -1,5 +1,6 @@
 """The Python API. Keywords mirror the command line's options: `max_abs=50`, `no_masks=True`."""
 
+import contextlib
 import os
 import sys
 from collections import defaultdict
@@ -8,10 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .baseline.store import Baseline, namesake_error, open_baseline
+from .baseline.store import update_baseline as record_baseline
 from .core.dtypes import FORMATS
 from .core.errors import UsageError
 from .core.keywords import Targets, taking, taking_for_several
-from .core.records import Finding, Known, Run
+from .core.records import Finding, Run
 from .core.settings import CHECK_DTYPES, CheckOptions, CompareOptions, parse_jobs, parse_settings
 from .implementations.builtin import builtins_for
 from .implementations.isolation import Kernels
@@ -20,11 +23,9 @@ from .implementations.loading import name_of, target_of
 from .reports.files import File, check_outputs
 from .reports.messages import cell_lines
 from .reports.report import Report
-from .running.baseline import namesake_error, open_baseline
-from .running.baseline import update_baseline as record_baseline
 from .running.job import Job, ops_for
 from .running.names import Names
-from .running.runner import run_jobs
+from .running.runs import run_jobs
 
 # By baseline, the callables that this process has recorded under a name that they may share.
 _RECORDED: dict[str, Names] = defaultdict(Names)
@@ -134,10 +135,11 @@ def _run(
     workers: int,
     out: File | None,
     baseline: File | None = None,
-    known: Sequence[Known] = (),
+    known: Baseline | None = None,
 ) -> Run:
     check_outputs(out=out, baseline=baseline, reads=[job.settings.inputs for job in jobs])
-    with Kernels(isolate=False) as kernels:
+    # A kernel may change directory, and files must still go where they were named.
+    with Kernels(isolate=False) as kernels, contextlib.chdir(os.getcwd()):
         run = run_jobs(jobs, kernels, dtypes, workers=parse_jobs(workers), baseline=known)
     if out is not None:
         Report(run).write(out)

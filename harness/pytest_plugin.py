@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
@@ -13,6 +14,7 @@ import pytest
 if TYPE_CHECKING:
     from .core.records import Run
     from .implementations.kernel import Target
+    from .running.config import Config
     from .running.names import Names
 
 session: Session | None = None
@@ -45,32 +47,53 @@ class Session:
 
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
-        self.baseline, self.out = (
-            path and os.path.join(config.invocation_params.dir, path)
-            for path in (config.option.softfuzz_baseline, config.option.softfuzz_out)
-        )
         self.updating: bool = config.option.softfuzz_update_baseline
         self.runs: list[Run] = []
         self.lines: list[str] = []
         self.test = ""
         self.names: Names | None = None
 
+    @functools.cached_property
+    def table(self) -> Config:
+        """[tool.softfuzz], from the nearest pyproject.toml."""
+        from .running.config import read_config
+
+        return read_config(
+            self.config.invocation_params.dir
+            if self.config.inipath is None
+            else self.config.rootpath
+        )
+
+    def _path(self, key: str) -> str | None:
+        if given := getattr(self.config.option, f"softfuzz_{key}", None):
+            return os.path.join(self.config.invocation_params.dir, given)
+        return str(self.table.folder / self.table.run[key]) if key in self.table.run else None
+
+    @property
+    def baseline(self) -> str | None:
+        return self._path("baseline")
+
+    @property
+    def out(self) -> str | None:
+        return self._path("out")
+
     def options(self, target: Target, given: dict[str, Any]) -> dict[str, Any]:
-        """A call's keywords, with the command line's options laid over them."""
+        """A call's keywords override pyproject.toml's, and the command line overrides both."""
         option = self.config.option
+        given = {"baseline": self.baseline} | self.table.options_for(target) | given
         chosen = {
             "seed": option.softfuzz_seed,
-            "effort": option.softfuzz_effort,
-            "baseline": self.baseline,
+            "effort": None if given.get("inputs") else option.softfuzz_effort,
+            "baseline": option.softfuzz_baseline and self.baseline,
             "name": self._name(target, given),
             "update_later": self.updating,
         }
         return given | {key: value for key, value in chosen.items() if value is not None}
 
     def _name(self, target: Target, given: dict[str, Any]) -> str:
+        from .baseline.store import namesake_error
         from .core.settings import OPTIONS, parse_settings
         from .implementations.loading import name_of, target_of
-        from .running.baseline import namesake_error
         from .running.names import Names
 
         names = self.names = self.names or Names()
@@ -91,17 +114,17 @@ class Session:
     def pytest_sessionstart(self) -> None:
         option = self.config.option
         if not (
-            self.baseline
-            or self.out
+            option.softfuzz_baseline
+            or option.softfuzz_out
             or self.updating
             or option.softfuzz_seed
             or option.softfuzz_effort is not None
         ):
             return
+        from .baseline.store import open_baseline
         from .core.errors import UsageError
         from .core.settings import parse_settings
         from .reports.files import check_outputs
-        from .running.baseline import open_baseline
 
         try:
             parse_settings({"seed": option.softfuzz_seed, "effort": option.softfuzz_effort})
@@ -112,7 +135,7 @@ class Session:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self.test = item.nodeid
-        if not self.baseline:
+        if self.names and not self.baseline:
             self.names = None  # only names within a test can clash, so let earlier kernels go
 
     @pytest.hookimpl(hookwrapper=True)
@@ -147,10 +170,10 @@ class Session:
             return
         from dataclasses import replace
 
+        from .baseline.store import update_baseline
         from .core.errors import UsageError
         from .reports.messages import brief_lines
         from .reports.report import Report
-        from .running.baseline import update_baseline
 
         if hasattr(self.config, "workeroutput"):
             self.config.workeroutput["softfuzz"] = self._hand_over()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Self
 
 from ..core.dtypes import Array
-from ..core.errors import OutOfTimeError, UsageError
+from ..core.errors import OutOfTimeError, UnsupportedError, UsageError
 from .builtin import BUILTINS
 from .kernel import Kernel, Outcome, Spec, Target, Traits
 from .loading import is_native, load
@@ -69,33 +69,47 @@ class Host:
         self._loaded.add(spec)
         return replace(traits, team=self.team)
 
-    def make_ready(self, spec: Spec) -> None:
+    def make_ready(self, spec: Spec) -> bool:
+        """Returns whether the kernel had to be loaded."""
         # A failure can spoil every later call, as an illegal access does on a GPU.
         if self.failed not in (None, spec):
             self.stop()
         self.start()
-        if spec not in self._loaded:
+        fresh = spec not in self._loaded
+        if fresh:
             self.load(spec)
+        return fresh
 
 
 class IsolatedKernel:
     def __init__(self, spec: Spec, host: Host, kernels: "Kernels") -> None:
         self.spec, self.host, self.traits = spec, host, host.load(spec)
         self.kernels = kernels
+        self._warming_seconds: float | None = None  # that its first call took
 
     def __call__(self, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
         spec, host = self.spec, self.host
-        host.make_ready(spec)
-        timeout = min(spec.settings.timeout, self.kernels.deadline - time.monotonic())
+        fresh = host.make_ready(spec)
+        # A first call may build the kernel, and after a restart may do so again.
+        first, start = self._warming_seconds is None, time.monotonic()
+        patience = spec.settings.timeout + (2 * (self._warming_seconds or 0) if fresh else 0)
+        patience = max(patience, LOADING_SECONDS) if first else patience
+        timeout = min(patience, self.kernels.deadline - start)
         if timeout <= 0:
             raise OutOfTimeError
         try:
             outcome, source = host.child.run(_call, spec, arguments, layouts, timeout=timeout)
         except ChildError as error:
             host.stop()
-            if error.kind == "timeout" and timeout < spec.settings.timeout:
+            if error.kind == "timeout" and timeout < patience:
                 raise OutOfTimeError from None
+            if error.kind == "timeout" and first:
+                raise UnsupportedError(
+                    f"its first call gave {error}. If it is still building then, raise --timeout"
+                ) from None
             return Outcome(failure=error.kind, message=str(error))
+        if first:
+            self._warming_seconds = time.monotonic() - start
         self.traits = replace(self.traits, source=source)
         if outcome.failure:
             host.failed = spec

@@ -1,5 +1,6 @@
 """The one interface to code under test: arguments in, an outcome out."""
 
+import dis
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -59,6 +60,7 @@ class Outcome:
     failure: str | None = None  # exception, wrong-output, crash or timeout
     message: str = ""
     mutated: tuple[str, ...] = ()  # the names of the arguments that were overwritten
+    meant: bool = False  # the exception looks like a check of the input, and not like a slip
     misshapen: bool = False  # the wrong output was not even of the op's shape
 
 
@@ -73,6 +75,17 @@ class Kernel(Protocol):
 
     def restart(self) -> bool:
         """Give the next call a fresh process. False if the kernel runs in this one."""
+
+
+def _is_meant(error: Exception) -> bool:
+    """Whether code raised it on purpose, or it is of a kind by which libraries decline an input."""
+    if isinstance(error, NameError | AttributeError | ImportError | RecursionError):
+        return False
+    trace: Any = error.__traceback__
+    while trace.tb_next:
+        trace = trace.tb_next
+    raised = dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+    return raised or not isinstance(error, LookupError | ZeroDivisionError)
 
 
 class LocalKernel:
@@ -104,7 +117,7 @@ class LocalKernel:
         except SystemExit as error:
             return Outcome(failure="crash", message=f"exited with {error.code!r}")
         except Exception as error:
-            return Outcome(failure="exception", message=describe(error))
+            return Outcome(failure="exception", message=describe(error), meant=_is_meant(error))
         mutated = tuple(
             name
             for name, given, copy in zip(signature.arguments, arguments, copies, strict=True)

@@ -47,7 +47,7 @@ def read_outputs(
     for name, value, shape in zip(signature.returns, result, shapes, strict=True):
         try:
             array = as_array(value)
-        except (TypeError, ValueError, RuntimeError) as error:
+        except (TypeError, ValueError) as error:  # any other is a device's late error
             raise WrongShapeError(f"returned {_type(value)} ({describe(error)})") from None
         if name in signature.integer_outputs:
             if array.dtype.kind not in "iub":

@@ -23,6 +23,9 @@ _START = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import serve;
 _SHARE_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
+UNWINDING_SECONDS = 1.0
+
+
 class ChildError(Exception):
     """The child died or hung. The next request starts another."""
 
@@ -79,13 +82,21 @@ class Child:
             _send(self._socket, (function, arguments))
             result, error = _receive(self._socket)
         except TimeoutError:
+            self._let_it_unwind()
             self.close()
-            raise ChildError("timeout", f"no answer within {timeout:g} s") from None
+            raise ChildError("timeout", f"no answer within {timeout:.4g} s") from None
         except (EOFError, ConnectionError):
             raise ChildError("crash", self._cause_of_death(self._process)) from None
         if error:
             raise error
         return result  # type: ignore[no-any-return]
+
+    def _let_it_unwind(self) -> None:
+        """A build that is killed outright leaves its lock, on which every later run would wait."""
+        assert self._process
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(self._process.pid, signal.SIGINT)
+            self._process.wait(UNWINDING_SECONDS)
 
     def _cause_of_death(self, process: subprocess.Popen[bytes]) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):

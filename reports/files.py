@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -87,14 +88,26 @@ def write_files(contents: Mapping[Path, str]) -> None:
     try:
         for path, text in texts.items():
             path.parent.mkdir(parents=True, exist_ok=True)
+            drafts[path].touch(0o600 if path.exists() else 0o666)
             drafts[path].write_text(text, "utf-8", "backslashreplace")
-        for path, draft in drafts.items():
-            draft.replace(path)
+            if path.exists():  # it stays as private as it was
+                shutil.copymode(path, drafts[path])
+        try:
+            _move_in(drafts)
+        except (KeyboardInterrupt, SystemExit):  # half of them would be a mix of two runs
+            _move_in(drafts)
+            raise
     except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+        raise UsageError(f"Cannot write {error.filename2 or path}: {error.strerror}.") from None
     finally:
         for draft in filter(os.path.exists, drafts.values()):
             draft.unlink()
+
+
+def _move_in(drafts: Mapping[Path, Path]) -> None:
+    for path, draft in drafts.items():
+        if draft.exists():
+            draft.replace(path)
 
 
 def _real(path: File) -> Path:

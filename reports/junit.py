@@ -49,3 +49,12 @@ def _case_names(cells: Sequence[Cell]) -> Iterator[str]:
         used[cell.implementation, name] += 1
         count = used[cell.implementation, name]
         yield name if count == 1 else f"{name} ({count})"
+
+
+def unfinished_junit_text() -> str:
+    """What stands in the file while a run is under way, and stays if that is stopped."""
+    return (
+        '<testsuites>\n  <testsuite name="softfuzz" tests="1" failures="0" errors="1">\n'
+        '    <testcase classname="softfuzz" name="run"><error message="The run did not finish." />'
+        "</testcase>\n  </testsuite>\n</testsuites>\n"
+    )

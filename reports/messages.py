@@ -29,8 +29,6 @@ def finding_lines(cell: Cell, finding: Finding, replay: str | None = None) -> li
     lines = wrapped(f"{label}  {title(cell)}: {finding.symptom}", hanging="      ")
     for line in evidence_lines(finding):
         lines += wrapped(line, "  ", " " * 11)
-    if finding.status == "grown":
-        lines.append("  Its error has grown more than tenfold since the baseline was recorded.")
     if finding.change:
         lines += wrapped(f"When the baseline was recorded, {finding.change}.", "  ")
     for line in (_reach(finding), _triggers(finding), _cause(finding)):

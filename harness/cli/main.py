@@ -170,6 +170,7 @@ def main() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     # Unwind on a termination as on Ctrl-C, so that workers end and no file is left half written.
     signal.signal(signal.SIGTERM, lambda *details: sys.exit(143))
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="softfuzz")

@@ -1,7 +1,10 @@
 """`softfuzz replay` and `softfuzz report`, which start from a run.json."""
 
 import os
+from pathlib import Path
 
+from ..core.records import Run
+from ..implementations.adapters.native import SUFFIXES
 from ..implementations.isolation import Kernels
 from ..reports import messages
 from ..reports.files import check_outputs
@@ -15,14 +18,27 @@ def _run_file(path: str) -> str:
     return os.path.join(path, "run.json") if os.path.isdir(path) else path
 
 
+def _folder_of_targets(run: Run, file: Path) -> Path:
+    """Their paths start where the check ran: here, or else in a folder above the report."""
+    places = [(cell.target or "").rsplit(":", 1)[0] for cell in run.cells if cell.findings]
+    paths = [place for place in places if Path(place).suffix in (".py", ".onnx", *SUFFIXES)]
+    folders = (Path.cwd(), *file.resolve().parents)
+    return next(
+        (each for each in folders if all((each / path).exists() for path in paths)), Path.cwd()
+    )
+
+
 def replay(file: str, **options: str) -> int:
     from ..running.replay import replay
 
     def announce(target: str) -> None:
         show([printable(f"Loading {target}")])
 
+    saved = read_run(_run_file(file))
+    if not options:
+        os.chdir(_folder_of_targets(saved, Path(file).absolute()))
     with Kernels(isolate=True) as kernels:
-        run = replay(read_run(_run_file(file)), kernels, announce, **options)
+        run = replay(saved, kernels, announce, **options)
     show(line for cell in run.cells for line in messages.cell_lines(cell))
     return run.exit_status
 

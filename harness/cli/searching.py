@@ -2,21 +2,23 @@
 
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+from ..baseline.store import Baseline, open_baseline, update_baseline
 from ..core.dtypes import FORMATS
 from ..core.errors import UsageError
-from ..core.records import Interrupted, Known, Run
+from ..core.records import Cell, Interrupted, Run
 from ..core.settings import CHECK_DTYPES, OPTIONS, parse_jobs, parse_settings
 from ..implementations.builtin import builtins_for
 from ..implementations.isolation import Kernels
 from ..reports import messages, terminal
-from ..reports.files import check_outputs
+from ..reports.files import check_outputs, write_files
+from ..reports.junit import unfinished_junit_text
 from ..reports.report import Report
-from ..reports.text import printable
-from ..running.baseline import open_baseline, update_baseline
-from ..running.config import read_config
+from ..reports.text import printable, wrapped
+from ..running.config import jobs_of, read_config
 from ..running.job import Job, ops_for
 from .console import progress_bar, show
 
@@ -25,29 +27,34 @@ _PATHS = ("inputs", "out", "junit", "baseline")
 
 
 def check(targets: Sequence[str], options: dict[str, Any], default_out: str) -> int:
+    start = os.getcwd()
     if targets:
         jobs = _jobs(targets, options)
     else:
         # The config's paths start at its folder, and those on the command line where the user is.
         options |= {key: os.path.abspath(options[key]) for key in _PATHS if key in options}
-        config = read_config(_settings(options))
+        config = read_config(Path.cwd())
         os.chdir(config.folder)
-        jobs, options = config.jobs, config.run | options
+        jobs, options = jobs_of(config, _settings(options)), config.run | options
     baseline, updating = options.get("baseline"), options.get("update_baseline", False)
     out = options.get("out", default_out)
-    run = _run(jobs, CHECK_DTYPES, options, out, open_baseline(baseline, updating))
     replay = os.path.join(out, "run.json")
-    lines = [line for cell in run.cells for line in messages.cell_lines(cell, replay)]
-    lines += messages.closing_lines(run)
+    replay = replay if os.getcwd() == start else os.path.relpath(replay, start)
+    known = open_baseline(baseline, updating)
+    run = _run(
+        jobs, CHECK_DTYPES, options, out, lambda cell: messages.cell_lines(cell, replay), known
+    )
+    lines = messages.closing_lines(run)
     # The files come first, as a pager may hold the output up; but it is shown even if they fail.
     try:
-        lines.append(_write(run, out, options.get("junit")))
+        lines.append(_write(run, out, options.get("junit"), os.path.dirname(replay)))
         if not (baseline and updating):
             return run.exit_status
-        if all(cell.verdict == "untested" for cell in run.cells):
+        untested = [cell for cell in run.cells if cell.verdict == "untested"]
+        if len(untested) == len(run.cells):
             raise UsageError("Nothing could be tested, so the baseline is as it was.")
         lines.append(f"Recorded {update_baseline(baseline, run.cells)} known faults in {baseline}.")
-        return 0
+        return 2 if untested else 0
     finally:
         show(lines)
 
@@ -57,13 +64,17 @@ def compare(targets: Sequence[str], options: dict[str, Any], default_out: str) -
     if not targets:
         raise UsageError("No built-in computes this, so name the targets to compare.")
     out = options.get("out", default_out)
-    run = _run(_jobs(targets, options), tuple(FORMATS), options, out)
-    lines = terminal.comparison_lines(run)
+    run = _run(_jobs(targets, options), tuple(FORMATS), options, out, _verdict_lines)
+    lines = ["", *terminal.comparison_lines(run)]
     try:
-        lines.append(_write(run, out, options.get("junit")))
+        lines.append(_write(run, out, options.get("junit"), out))
     finally:
         show(lines)
     return 2 if all(cell.verdict == "untested" for cell in run.cells) else 0
+
+
+def _verdict_lines(cell: Cell) -> list[str]:
+    return wrapped(messages.verdict_line(cell), hanging="      ")
 
 
 def _settings(options: dict[str, Any]) -> dict[str, Any]:
@@ -87,11 +98,20 @@ def _run(
     dtypes: Sequence[str],
     options: dict[str, Any],
     out: str,
-    baseline: Sequence[Known] = (),
+    describe: Callable[[Cell], list[str]],
+    baseline: Baseline | None = None,
 ) -> Run:
     workers = parse_jobs(options.get("jobs", 1))
     reads = [file for job in jobs for file in _files_of(job)]
     check_outputs(out, options.get("junit"), options.get("baseline"), reads)
+    if junit := options.get("junit"):  # however this run ends, the last one's pass must not stay
+        write_files({Path(junit): unfinished_junit_text()})
+    shown: list[Cell] = []
+
+    def on_cell(cell: Cell) -> None:
+        shown.append(cell)
+        show(describe(cell))
+
     with Kernels(isolate=True) as kernels, progress_bar() as progress:
         # Our slow imports run while the kernels' processes do theirs.
         half = any("bfloat16" in (job.settings.dtype or dtypes) for job in jobs)
@@ -99,25 +119,32 @@ def _run(
             kernels.prepare(job.target, *["ml_dtypes"] * half)
         if half:
             importlib.import_module("ml_dtypes")
-        from ..running.runner import run_jobs
+        from ..running.runs import run_jobs
 
         try:
             return run_jobs(
-                jobs, kernels, dtypes, baseline=baseline, workers=workers, progress=progress
+                jobs,
+                kernels,
+                dtypes,
+                baseline=baseline,
+                workers=workers,
+                progress=progress,
+                on_cell=on_cell,
             )
         except Interrupted as stop:
             interrupted = stop.run
-    # No file is written, so the last whole report stays.
-    show(line for cell in interrupted.cells for line in messages.cell_lines(cell))
+    # No report is written, so the last whole report stays.
+    rest = (cell for cell in interrupted.cells if not any(cell is each for each in shown))
+    show(line for cell in rest for line in messages.cell_lines(cell))
     show(["", "Interrupted; this is what was found so far."])
     raise SystemExit(INTERRUPTED_STATUS)
 
 
-def _write(run: Run, out: str, junit: str | None) -> str:
-    """Returns the line that says where the report is."""
+def _write(run: Run, out: str, junit: str | None, seen_as: str) -> str:
+    """Returns the line that says where the report is, as `seen_as` from where the user is."""
     report = Report(run)
     report.write(out)
     if junit:
         report.write_junit(junit)
     report.add_to_github_summary()
-    return printable(f"Report: {os.path.join(out, 'report.html')}")
+    return printable(f"Report: {os.path.join(seen_as, 'report.html')}")

@@ -7,7 +7,7 @@ from typing import Literal, Self
 import numpy as np
 
 from .dtypes import FORMATS, Array, bits
-from .layouts import CONTIGUOUS, LAYOUTS, arrange
+from .layouts import CONTIGUOUS, arrange
 from .settings import Settings
 
 Verdict = Literal["pass", "fail", "untested"]
@@ -24,6 +24,7 @@ KINDS = (
     "mutated-input",
 )
 REALISTIC = 200.0  # no realistic logit is larger; GPT-2's reach −165
+REALISTIC_COTANGENT = 2.0**18  # a few units, times the usual loss scale of 2**16
 VALUES = "values"  # the family of the three kinds of wrong value
 # A few bytes of run lengths in a damaged file must not be able to exhaust memory.
 LARGEST_STORED = 2**25
@@ -49,8 +50,8 @@ class Stored:
 
     def values(self) -> Array:
         """The contiguous array. Raises ValueError or OverflowError if the record is damaged."""
-        if self.dtype not in (*FORMATS, *INTEGERS, "bool") or self.layout not in LAYOUTS:
-            raise ValueError(f"an array of {self.dtype!r} with the layout {self.layout!r}")
+        if self.dtype not in (*FORMATS, *INTEGERS, "bool"):
+            raise ValueError(f"an array of {self.dtype!r}")
         runs = [run.partition("*") for run in self.bits.split()]
         counts = [int(count or 1) for _, _, count in runs]
         if not 0 < sum(counts) == math.prod(self.shape) <= LARGEST_STORED or min(counts) < 1:
@@ -170,6 +171,7 @@ class Region:
     special: bool = False  # it has no finite maximum
     strided: bool = False
     budgets: float = math.inf  # the most that the error may be
+    others: float = 0.0  # the size of the largest value in its other arguments
 
 
 # By kind and regime: the lengths that failed (as in "1-9 33"), the rows, and the most budgets.

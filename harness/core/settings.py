@@ -134,6 +134,9 @@ class Settings:
     max_n: Declared[int | None, int] = _option(
         None, LIMITS, _LENGTH, "N", "No row is longer than this."
     )
+    min_n: Declared[int | None, int] = _option(
+        None, LIMITS, _LENGTH, "N", "No row is shorter than this."
+    )
     n: Declared[tuple[int, ...], int | Sequence[int] | str] = _option(
         (), LIMITS, each(_LENGTH), "N[,N]", "Rows have these lengths only."
     )
@@ -243,10 +246,12 @@ def _check_together(settings: Settings) -> None:
         raise UsageError("A reference has no accurate grade; use --grade stable.")
     if settings.reference and settings.op[1:]:
         raise UsageError("A reference stands for one op, but --op names several.")
-    shaping = settings.flags(["n", "max_n", "max_rows", "square", "rowwise", "inputs"])
+    shaping = settings.flags(["n", "min_n", "max_n", "max_rows", "square", "rowwise", "inputs"])
     if settings.like and shaping:
         raise UsageError(f"--like fixes the shapes, so {shaping[0]} cannot apply; drop one.")
     if settings.max_n and settings.n and max(settings.n) > settings.max_n:
         raise UsageError(f"--n {max(settings.n)} is above --max-n {settings.max_n}; drop one.")
+    if settings.min_n and settings.min_n > min((*settings.n, settings.max_n or LONGEST_ROW)):
+        raise UsageError(f"--min-n {settings.min_n} is above --n or --max-n; drop one.")
     if settings.axis == 0 and settings.rowwise:
         raise UsageError("--rowwise passes one row at a time, so --axis 0 means nothing; drop one.")

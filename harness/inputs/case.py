@@ -16,7 +16,9 @@ Arrays = tuple[Array, ...]
 class Case:
     roles: Mapping[str, Role]  # in the order of the call
     arrays: Mapping[str, Array]
-    strides: Mapping[str, str] = field(default_factory=dict)  # the layouts that are not contiguous
+    strides: Mapping[str, str] = field(
+        default_factory=dict
+    )  # the layouts other than the roles' own
     before: "Case | None" = None  # a call to make first
 
     def __getitem__(self, name: str) -> Array:
@@ -29,7 +31,10 @@ class Case:
     @property
     def layouts(self) -> tuple[str, ...]:
         """One for each argument. One whose values have come to differ is no longer repeated."""
-        return tuple(_layout(self[name], self.strides.get(name)) for name in self.roles)
+        return tuple(
+            _layout(self[name], self.strides.get(name, role.layout))
+            for name, role in self.roles.items()
+        )
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -79,9 +84,9 @@ class Case:
         return self.layouts == other.layouts and all(equal)
 
 
-def _layout(array: Array, wanted: str | None) -> str:
+def _layout(array: Array, wanted: str) -> str:
     if wanted == "broadcast" and (bits(array) != bits(array[:1])).any():
         return CONTIGUOUS
     if wanted == "expanded" and (bits(array) != bits(array).flat[0]).any():
         return CONTIGUOUS
-    return wanted or CONTIGUOUS
+    return wanted

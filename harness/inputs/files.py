@@ -1,12 +1,16 @@
 """Read the user's own logits. No reader runs code from a file."""
 
+import ast
+import functools
 import importlib
 import math
+import re
+import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -16,6 +20,7 @@ from ..core.settings import LONGEST_ROW
 from ..implementations.outputs import as_array
 from .text import read_table
 
+SAFE_TORCH = "2.10"  # before it, weights_only=True was not safe: GHSA-63cw-57p8-fm3p
 CHUNK = 2**17  # elements read and judged at once
 
 
@@ -111,7 +116,10 @@ def _described(name: str, value: Array | _Unreadable | None) -> str:
 
 def _opener(file: Path, array: Array) -> Callable[[], Array]:
     if isinstance(array, np.memmap):
-        return lambda: np.lib.format.open_memmap(file, "r")
+        order: Any = "F" if np.isfortran(array) else "C"
+        return functools.partial(
+            np.memmap, file.absolute(), array.dtype, "r", array.offset, array.shape, order
+        )
     return lambda: array
 
 
@@ -123,13 +131,35 @@ def _typed(array: Array) -> Array | _Unreadable:
 
 
 def _npy(file: Path) -> Iterator[_Entry]:
-    yield "", _typed(np.lib.format.open_memmap(file, "r"))
+    first = np.lib.format.open_memmap(file, "r")
+    if file.stat().st_size > first.offset + first.nbytes:
+        raise UsageError(
+            f"{file} goes on past its first array, as after several calls of np.save on one open "
+            "file. Save them with np.savez, or joined into one array."
+        )
+    yield "", _typed(first)
 
 
 def _npz(file: Path) -> Iterator[_Entry]:
     with zipfile.ZipFile(file) as archive:
         for name in archive.namelist():
-            yield name.removesuffix(".npy"), _typed(np.lib.format.read_array(archive.open(name)))
+            try:
+                yield (
+                    name.removesuffix(".npy"),
+                    _typed(np.lib.format.read_array(archive.open(name))),
+                )
+            except ValueError:
+                yield name.removesuffix(".npy"), _unreadable(archive.open(name))
+
+
+def _unreadable(stream: IO[bytes]) -> _Unreadable:
+    """From the header of an array of objects, or of a type that NumPy has no name for."""
+    version = np.lib.format.read_magic(stream)
+    length = int.from_bytes(stream.read(2 if version == (1, 0) else 4), "little")
+    header = ast.literal_eval(stream.read(length).decode())
+    if re.fullmatch(r"[<>|][iubf][248]|\|[iub]1", header["descr"]):
+        raise ValueError("an array is cut short")
+    return _Unreadable("Python objects" if header["descr"] == "|O" else "float8", header["shape"])
 
 
 def _safetensors(file: Path) -> Iterator[_Entry]:
@@ -146,9 +176,23 @@ def _safetensors(file: Path) -> Iterator[_Entry]:
 
 def _torch(file: Path) -> Iterator[_Entry]:
     torch = require("torch", "torch")
+    if torch.__version__ < SAFE_TORCH:  # its version strings compare as versions
+        raise UsageError(
+            f"A crafted .pt file can run code in PyTorch {torch.__version__}. Upgrade to "
+            f"{SAFE_TORCH} or newer, or save the logits as .safetensors or .npy."
+        )
     try:
-        saved = torch.load(file, map_location="cpu", weights_only=True)
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            saved = torch.load(file, map_location="cpu", weights_only=True)
     except Exception:
+        if protocol := re.search(
+            r"pickle protocol \d+", " ".join(str(each.message) for each in warned)
+        ):
+            raise UsageError(
+                f"{file} was saved with {protocol[0]}, which PyTorch cannot load safely. Save it "
+                "again with torch.save's default."
+            ) from None
         # PyTorch's own message recommends the unsafe way to load it.
         raise UsageError(
             f"{file} is damaged, or holds more than tensors. softfuzz never unpickles code; "

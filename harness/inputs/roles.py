@@ -4,13 +4,14 @@ Roles draw tables of (rows, n), to go with a table of logits; the op gives them 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from ..core.dtypes import FORMATS, Array, Format, is_float, wide
 from ..core.errors import UsageError
+from ..core.layouts import CONTIGUOUS
 from ..core.signatures import Axes
 from .draw import Draw
 
@@ -21,6 +22,7 @@ Style = Callable[[Draw], Array]
 class Role:
     names: str  # of its axes, with spaces between
     group: int = 1  # entries along `query_heads` for each one along `heads`
+    layout: str = field(default=CONTIGUOUS, kw_only=True)  # unless a case has another
     dtype: ClassVar[str | None] = None  # None: the dtype under test
     limited: ClassVar[bool] = False  # --max-abs, --no-masks and --no-nan apply to it
     free: ClassVar[bool] = True  # whether its values may be changed one by one

@@ -65,7 +65,7 @@ def gradients(
 
 
 def _parameters(results: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
-    """The tensors that require a gradient behind these results, other than through the arguments."""
+    """The tensors that require a gradient behind these results, but not through the arguments."""
     torch = require("torch", "torch")
     seen = {torch.autograd.graph.get_gradient_edge(each).node for each in arguments}
     found, waiting = [], [getattr(each, "grad_fn", None) for each in results]

@@ -126,7 +126,8 @@ class Mismatch:
         where = f", all in {' and '.join(places)}" if places else ", spread over the whole result"
         verb = "is" if self.wrong == 1 else "are"
         return [
-            f"{self.wrong} of {self.size} values {verb} wrong{where if self.wrong > FEW_WRONG else ''}."
+            f"{self.wrong} of {self.size} values {verb} wrong"
+            f"{where if self.wrong > FEW_WRONG else ''}."
         ]
 
     def left_untested(self) -> str:

@@ -15,7 +15,7 @@ from .expectation import Expectation, SpecialRows, as_table
 # A value fails if it is this many times further off than in the worst imagined kernel. After 48
 # of those, that is about ten standard deviations.
 MARGIN = 4.0
-# A loud run has that margin in its roundings already. A third more lets its outcomes themselves pass.
+# A loud run has that margin in its roundings already. A third more lets its own outcomes pass.
 LOUD_DISCOUNT = 3.0
 # A factor common to all values is one number, and so needs fewer standard deviations.
 FACTOR_MARGIN = 5.3

@@ -1,7 +1,7 @@
 """`softfuzz.exact` and `softfuzz.judge`, for users' own tests."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mpmath
@@ -18,8 +18,9 @@ from ..inputs.case import Case
 from ..ops import check_grade, op_named
 from ..ops.op import Op
 from ..oracle.precise import Precise
-from .expectation import cancelled, expect_exactly
+from .expectation import Measure, cancelled, expect_exactly
 from .judge import Judge
+from .mismatch import BLIND_SHARE
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,12 @@ class Judgement:
 
     ulps: Array
     budget_used: Array
+    # False if most of the result is far off, and is inside its budget only as 16-bit steps may be.
+    tested: bool = True
 
     @property
     def passed(self) -> bool:
-        return bool(self.budget_used.max() <= 1)
+        return self.tested and bool(self.budget_used.max() <= 1)
 
     def __bool__(self) -> bool:
         return self.passed
@@ -63,13 +66,27 @@ def judge(
     referee = Judge(definition, format, settings.grade, settings.inside)
     size = sum(value.size for value in values)
     ulps, used, start = np.empty(size), np.empty(size), 0
+    far = 0
     for (measure,) in referee.pieces(case, [values], "settle", vets=True):
         span = slice(start, start + measure.used.size)
         ulps[span].reshape(measure.used.shape)[...] = measure.ulps
         used[span].reshape(measure.used.shape)[...] = measure.used
         start = span.stop
+        far += _far_off(measure) if format != format.accumulator else 0
     shape = values[0].shape if len(values) == 1 else (size,)
-    return Judgement(ulps.reshape(shape), used.reshape(shape))
+    # What float32 steps would also pass is as right as the dtype can show.
+    tested = (
+        2 * far <= size
+        or replace(referee, inside="float32").measure(case, values, "screen").used.max() <= 1
+    )
+    return Judgement(ulps.reshape(shape), used.reshape(shape), bool(tested or used.max() > 1))
+
+
+def _far_off(measure: Measure) -> int:
+    """The values in rows that are off by a large share of their size."""
+    sizes = np.where(np.isfinite(measure.true), np.abs(measure.true), 0).max(axis=1)
+    far = measure.error.max(axis=1) > BLIND_SHARE * sizes
+    return int(measure.true[far].size)
 
 
 def exact(

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..budgets import vocabulary as f
 from ..budgets.bounded import Bounded
+from ..budgets.precision import underflow_allowance
 from ..core.dtypes import Array, Format, wide
 from ..core.errors import UsageError
 from ..inputs import attention_inputs
@@ -45,6 +46,20 @@ def seen(queries: int, keys: int, window: int | None, align: str) -> Array:
 def _as_bias(added: Bounded | Array) -> Bounded | Array:
     """Kernels may add a mask, and a query that sees no key then spoils its head's dk and dv."""
     return added if isinstance(added, Bounded) else np.where(added, 0, -np.inf)
+
+
+def _with_a_stored_output(y: Bounded, scores: Bounded, p: Bounded) -> Bounded:
+    """A flash backward pass takes Σ p·dP as Σ dy·y, from the output as the dtype has stored it."""
+    precision = y.precision
+    if not scores.tracked or precision.steps == precision.inputs:
+        return y  # steps in the dtype have a budget for as much already
+
+    def in_the_gradient(g: Bounded) -> Bounded:
+        stored = 2 * precision.inputs.unit * y.size + underflow_allowance(precision.inputs)
+        moved = (g.size * stored).sum(axis=-1, keepdims=True) * (p.size + p.slack)
+        return y.arithmetic.exact(np.zeros(scores.shape)).allowing(moved)
+
+    return y.allowing(np.zeros(()), (scores, in_the_gradient))
 
 
 def _attention(
@@ -84,7 +99,8 @@ def _attention(
             scores = capped(scores, softcap)
         for bias in biases:
             scores = scores + _as_bias(bias[..., rows, :])
-        return f.softmax(scores) @ v
+        p = f.softmax(scores)
+        return _with_a_stored_output(p @ v, scores, p)
 
     # A gradient keeps every step anyway, so pieces would not save it any memory.
     step = queries if q.tracked else max(1, SCORES_AT_ONCE // (batch * query_heads * keys))

@@ -1,5 +1,7 @@
 """The ops on one row of logits at a time, other than the losses."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ..budgets import vocabulary as f
@@ -33,14 +35,29 @@ def masked_softmax(x: Bounded, keep: Array) -> Bounded:
     return f.softmax(f.where(keep, x, -np.inf))
 
 
+def _or_fused(stable: Bounded, one_pass: Callable[[], Bounded]) -> Bounded:
+    """The fused grade also allows a form whose terms are as large as the logits."""
+    if stable.precision.grade != "fused":
+        return stable
+    fused = one_pass()
+    # A cotangent of 0 that may be off by a few roundings gives that form's errors in the gradient.
+    doubt = 8 * stable.precision.work_unit
+    return stable.allowing(fused.slack, (fused, lambda g: (g * 0.0).allowing(doubt * g.size)))
+
+
 @op(x=LOGITS, returns="rows", effort=2)
 def entropy(x: Bounded) -> Bounded:
-    return -f.sum(f.softmax(x) * f.log_softmax(x))
+    stable = -f.sum(f.softmax(x) * f.log_softmax(x))
+    return _or_fused(stable, lambda: f.logsumexp(x) - f.sum(f.softmax(x) * x))
 
 
 @op(x=LOGITS, y=LOGITS, returns={"kl": "rows"}, effort=4)
 def kl_divergence(x: Bounded, y: Bounded) -> Bounded:
-    return f.sum(f.softmax(y) * (f.log_softmax(y) - f.log_softmax(x)))
+    stable = f.sum(f.softmax(y) * (f.log_softmax(y) - f.log_softmax(x)))
+    return _or_fused(
+        stable,
+        lambda: f.sum(f.softmax(y) * y) - f.sum(f.softmax(y) * x) - f.logsumexp(y) + f.logsumexp(x),
+    )
 
 
 def _with_a_positive_total(format: Format, case: Case) -> Case:

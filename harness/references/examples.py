@@ -13,6 +13,7 @@ import numpy as np
 
 from ..core.dtypes import FORMATS, Array, Format, is_float, wide
 from ..core.errors import UsageError
+from ..core.layouts import CONTIGUOUS, layout_with
 from ..core.naming import Outline, dtype_name, literal
 from ..core.program import Program
 from ..implementations.outputs import as_array
@@ -30,7 +31,21 @@ LARGEST_STEP = 2**22
 # Values, over all steps, that one turn of the samplers may cost; but there are never fewer of them.
 WORK, FEWEST_SAMPLERS = 2**25, 24
 # A snippet and the code that calls a kernel have these names already.
-TAKEN = {"f", "g", "np", "torch", "jax", "kernel", "native", "out", "moved", "backward", "sys"}
+TAKEN = {
+    "f",
+    "g",
+    "np",
+    "torch",
+    "jax",
+    "kernel",
+    "native",
+    "out",
+    "moved",
+    "backward",
+    "sys",
+    "cast",
+    "floats",
+}
 # A cotangent as large as those of the ops would overflow the gradient of a dense product.
 LARGEST_COTANGENT = 16.0
 
@@ -60,6 +75,19 @@ def array_of(example: Any) -> Array:
         return np.zeros(example.shape, FORMATS[name].dtype if name in FORMATS else name)
     array = np.array(as_array(example), order="C")
     return np.where(np.isnan(array), 0, array).astype(array.dtype) if is_float(array) else array
+
+
+def layout_of(example: Any) -> str:
+    """An example's own strides, unless its values overlap or lie in reverse."""
+    if not hasattr(example, "stride") and not isinstance(example, np.ndarray):
+        return CONTIGUOUS
+    array = as_array(example) if isinstance(example, np.ndarray) else None
+    strides = (
+        [each // array.itemsize for each in array.strides]
+        if array is not None
+        else example.stride()
+    )
+    return layout_with(tuple(example.shape), strides)
 
 
 def check_size(shape: tuple[int, ...]) -> None:
@@ -122,6 +150,7 @@ def example_op(
             example=array,
             dtype=None if array.dtype.name == dtype else array.dtype.name,
             axis=axis,
+            layout=layout_of(examples[at]),
             unused=unused_slots(reference, arguments, at) if kind is Factor else None,
         )
     shapes = shapes_of(record)

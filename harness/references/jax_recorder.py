@@ -179,7 +179,7 @@ def _followed(
             )
         elif name.startswith(("random_", "bitcast")):
             raise UsageError(
-                f"The reference calls {name}. Draw random values, and do tricks with bits, outside it."
+                f"The reference calls {name}. Draw random values, and work on bits, outside it."
             )
         elif inner or name in ("while", "cond") or equation.effects or "callback" in name:
             raise OpaqueError(f"it uses {name}")

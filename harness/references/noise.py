@@ -86,7 +86,7 @@ class ProgramNoise:
             sizes = np.abs(result)
             if step.name == "sum":  # in some order, it passes the range on its way
                 sizes = row_sums(np.where(np.isinf(operands[0]), 0, np.abs(operands[0])))
-            # A backward pass stores its products in the dtype, and loss scaling keeps those in range.
+            # A backward pass stores its products in the dtype; loss scaling keeps them in range.
             stored = (
                 step.origin and step.origin.backward and step.kind in (Kind.PRODUCT, Kind.SOFTMAX)
             )

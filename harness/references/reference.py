@@ -112,7 +112,7 @@ class Reference:
         return function if hasattr(function, "named_parameters") else None
 
     def check_repeatable(self, arguments: Sequence[Any], first: Program | Opaque) -> None:
-        """Raises UsageError if a second record differs: Python's randomness and state are unseen."""
+        """Raises UsageError if a second record differs, as under Python's own randomness."""
 
         def values(record: Program | Opaque) -> list[Array]:
             if isinstance(record, Opaque):

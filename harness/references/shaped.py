@@ -9,11 +9,12 @@ import numpy as np
 from ..budgets import moves
 from ..budgets.bounded import Bounded
 from ..core.errors import UsageError
+from ..core.layouts import CONTIGUOUS
 from ..core.naming import dtype_name
 from ..core.signatures import TABLE, Shape
 from ..ops.derived import Formula
 from ..ops.op import Op
-from .examples import check_size, example_op, holds_floats, tested_dtype
+from .examples import check_size, example_op, holds_floats, layout_of, tested_dtype
 from .reference import FORMULA
 
 
@@ -63,6 +64,7 @@ def _folds(op: Op, examples: Sequence[Any], axis: int) -> bool:
     shapes = {TABLE: shape, ("rows",): tuple(np.delete(shape, axis))}
     return all(
         tuple(example.shape) == shapes.get(role.axes)
+        and layout_of(example) == CONTIGUOUS
         and dtype_name(example) == (role.dtype or dtype)
         and (name in op.by or not getattr(example, "requires_grad", False))
         for (name, role), example in zip(op.roles.items(), examples, strict=True)

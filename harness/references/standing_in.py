@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ import numpy as np
 from ..budgets.bounded import Bounded
 from ..budgets.precision import Precision
 from ..core import program
-from ..core.dtypes import FORMATS, Array, floats_as
+from ..core.dtypes import FORMATS, Array, Format, floats_as, wide
 from ..core.errors import RefusedError, UsageError, describe
 from ..core.program import Opaque, Program
+from ..core.records import REALISTIC_COTANGENT
 from ..core.signatures import Shape
 from ..inputs.case import Case
+from ..inputs.roles import Cotangent, scaled_down
+from ..inputs.source import Fit
 from ..ops import OPS
 from ..ops.derived import Formula
 from ..ops.op import Expect, Op
@@ -160,7 +164,10 @@ def standing_in(op: Op, call: Any, case: Case, transposed: bool) -> Op:
     returns = _returns(
         op, case, [shape[::-1] if transposed else shape for shape in shapes_of(record)]
     )
-    effort, inputs = max(op.effort, work_of(record) // op.view.table(case).size), op.inputs
+    effort, inputs = (
+        max(op.effort, work_of(record) // op.view.table(case).size),
+        replace(op.inputs, fit=partial(_with_realistic_cotangents, op.inputs.fit)),
+    )
     if effort > HEAVY:
         inputs = replace(inputs, longest=min(inputs.longest, LONGEST_IF_HEAVY))
     if op.signature.by_rows and not all(returns.values()):  # it sums over the batch
@@ -177,6 +184,15 @@ def standing_in(op: Op, call: Any, case: Case, transposed: bool) -> Op:
         accurate=False,
     )
     return replace(found, rows_interact=found.pooled or not _rows_are_independent(found, case))
+
+
+def _with_realistic_cotangents(fit: Fit, format: Format, case: Case, max_abs: float | None) -> Case:
+    """An op's formula knows where larger ones overflow. A reference's noise does not."""
+    for name in (name for name, role in case.roles.items() if isinstance(role, Cotangent)):
+        sizes = np.abs(wide(case[name])) / REALISTIC_COTANGENT
+        excess = sizes.max(axis=-1, keepdims=True) if sizes.ndim > 1 else sizes
+        case = case.with_arrays(**{name: scaled_down(format, case[name], excess)})
+    return fit(format, case, max_abs)
 
 
 def _returns(op: Op, case: Case, shapes: Sequence[Shape]) -> Mapping[str, str]:

@@ -110,7 +110,7 @@ class Recorder(Mode):
     def _steps(self, call: Call) -> list[Step]:
         node = torch._C._current_autograd_node()
         if call.name == "exp" and node and node.name().startswith("Logsumexp"):
-            # PyTorch's own exp(x − logsumexp) loses an offset's digits, which must excuse no kernel.
+            # PyTorch's exp(x − logsumexp) loses an offset's digits, which must excuse no kernel.
             x = call.args[0].operands[0]
             axes = np.array(node._saved_dim, np.uint64).astype(np.int64).tolist()  # type: ignore[attr-defined]
             return [torch_steps.family("softmax", [x], axes or range(len(x.shape)), call.dtype)]
@@ -182,8 +182,8 @@ def _refuse_randomness(operator: Any, args: Any, kwargs: Any) -> None:
         given |= dict(zip(given, args, strict=False)) | kwargs
         if all(given.get(switch, True) for switch in ("dropout_p", "train", "training")):
             raise UsageError(
-                f"The reference is random: it calls {operator.overloadpacket.__name__}. Put a module "
-                "in eval(), or draw the random values outside and pass them as an argument."
+                f"The reference is random: it calls {operator.overloadpacket.__name__}. Put a "
+                "module in eval(), or draw the random values outside and pass them as an argument."
             )
 
 

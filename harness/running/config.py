@@ -1,5 +1,6 @@
 """The `[tool.softfuzz]` table of pyproject.toml."""
 
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UsageError, choose
+from ..core.naming import Target, target_of
 from ..core.settings import OPTIONS, parse_settings
 from .job import Job, baseline_name
 
@@ -17,13 +19,28 @@ _PLURALS = {"ops": "op", "dtypes": "dtype"}
 @dataclass(frozen=True)
 class Config:
     folder: Path  # its paths are relative to this
-    jobs: list[Job]
+    shared: dict[str, Any]  # the options of every target
+    targets: list[dict[str, Any]]  # each with its own options
     run: dict[str, Any]  # the values of RUN_KEYS
 
+    def options_for(self, target: Target) -> dict[str, Any]:
+        """For a check that is called from a test. A target that is listed once has its own too."""
+        listed = [each for each in self.targets if self._is(target, each["target"])]
+        own = {"name": listed[0]["target"], **listed[0]} if len(listed) == 1 else {}
+        options = {key: value for key, value in (self.shared | own).items() if key != "target"}
+        for key in options.keys() & {"inputs", "reference", "like"}:
+            if (self.folder / options[key].rsplit(":", 1)[0]).exists():
+                options[key] = os.path.relpath(self.folder / options[key])
+        return options
 
-def read_config(overrides: Mapping[str, Any]) -> Config:
-    """The nearest pyproject.toml. A target's keys override the table's, and options both."""
-    files = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
+    def _is(self, target: Target, listed: str) -> bool:
+        name = target_of(target) or ""
+        return name == listed or os.path.abspath(name) == os.path.abspath(self.folder / listed)
+
+
+def read_config(start: Path) -> Config:
+    """The nearest pyproject.toml, from this folder up. With none, the config is empty."""
+    files = (folder / "pyproject.toml" for folder in (start, *start.parents))
     file = next(filter(Path.is_file, files), None)
     try:
         document = tomllib.loads(file.read_text("utf-8-sig")) if file else {}
@@ -35,23 +52,34 @@ def read_config(overrides: Mapping[str, Any]) -> Config:
             raise UsageError("targets must be a list of strings or tables.")
         if not all(isinstance(value, str) for key, value in run.items() if key != "jobs"):
             raise UsageError("out, baseline and junit must be paths, in quotes.")
-        jobs = [_job(entry, shared, overrides) for entry in targets]
+        targets = list(map(_target, targets))
+        for own in targets or [{}]:
+            parse_settings({key: value for key, value in (shared | own).items() if key in OPTIONS})
     except (OSError, ValueError) as error:
         raise UsageError(f"{file}: {error}") from None
-    if file is None or not jobs:
+    return Config(file.parent if file else start, shared, targets, run)
+
+
+def jobs_of(config: Config, overrides: Mapping[str, Any]) -> list[Job]:
+    """A target's keys override the table's, and `overrides` both."""
+    if not config.targets:
         raise UsageError(
             "Name a target, as in `softfuzz check kernels.py:softmax`, or list targets under "
             "[tool.softfuzz] in pyproject.toml."
         )
+    jobs = []
+    for own in config.targets:
+        options = {key: value for key, value in (config.shared | own).items() if key in OPTIONS}
+        name = str(own.get("name", own["target"]))
+        jobs.append(Job(name, own["target"], parse_settings({**options, **overrides})))
     # One target listed twice, say along two axes, needs two names.
     names = [job.name for job in jobs]
-    jobs = [
+    return [
         replace(job, name=baseline_name(job.name, job.settings))
         if names.count(job.name) > 1
         else job
         for job in jobs
     ]
-    return Config(file.parent, jobs, run)
 
 
 def _table(value: Any, what: str) -> dict[str, Any]:
@@ -73,13 +101,12 @@ def _keys(table: Any, known: tuple[str, ...]) -> dict[str, Any]:
     }
 
 
-def _job(entry: Any, shared: Mapping[str, Any], overrides: Mapping[str, Any]) -> Job:
+def _target(entry: Any) -> dict[str, Any]:
     own = _keys(
         {"target": entry} if isinstance(entry, str) else entry, (*OPTIONS, "target", "name")
     )
-    target = own.pop("target", None)
-    if not isinstance(target, str):
+    if not isinstance(own.get("target"), str):
         raise UsageError(
             f'each of the targets needs a key such as target = "kernels.py:softmax": {entry!r}'
         )
-    return Job(str(own.pop("name", target)), target, parse_settings({**shared, **own, **overrides}))
+    return own

@@ -9,22 +9,23 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..core.records import Cell, Known
+from ..baseline.observer import Observer
+from ..baseline.store import Baseline
+from ..core.records import KINDS, Cell
 from ..implementations.isolation import Kernels
 from ..implementations.kernel import Target
 from ..inputs.files import LogitsFile
 from ..judging.judge import Judge
 from ..search.batches import Batch
+from ..search.bench import Bench
 from ..search.climb import climb
 from ..search.fuzz import fuzz
 from ..search.given import Coverage, coverage, given_batches
 from ..search.hunt import Hunt, run_batch
+from ..search.runner import KernelRunner, StopReason
 from ..search.space import Space
 from ..search.state import probe_state
 from ..search.sweep import sweep
-from ..search.trial import INTERRUPTED, SPOILT, Bench, Caller
-from .baseline import Updating
-from .gate import Gate
 from .job import Task
 from .pace import Allowance, Forecast
 from .passing import passing_options
@@ -49,31 +50,37 @@ def bench_for(task: Task, kernels: Kernels) -> Bench:
     spec, settings, op = task.spec, task.spec.settings, task.op
     kernel = kernels.open(spec)
     space = Space.of(op, spec.format, settings, kernel.traits)
-    return Bench(Caller(kernel), space, Judge(op, spec.format, settings.grade, settings.inside))
+    return Bench(
+        KernelRunner(kernel, spec.format),
+        space,
+        Judge(op, spec.format, settings.grade, settings.inside),
+    )
 
 
 def run_group(
     tasks: Sequence[Task],
     place: Workplace,
-    baseline: Sequence[Known],
+    baseline: Baseline,
     allowance: Allowance,
     tick: Callable[[], None] = lambda: None,
+    on_cell: Callable[[Cell], None] = lambda cell: None,
 ) -> list[Cell]:
     """Do the effort asked for, and then go on while there is time. Ctrl-C leaves what is known."""
     place.kernels.deadline = allowance.deadline
     group, cells = _Group(tasks, place, baseline, allowance, tick), list[Cell]()
     try:
         group.search()
-        for position in range(len(tasks)):
-            cells.append(group.conclude(position))
         again = functools.partial(_search_again, place)
         for position, (task, hunt) in enumerate(zip(tasks, group.hunts, strict=True)):
-            options = passing_options(task, hunt, cells[position], again)
-            cells[position] = replace(cells[position], passes_with=options)
+            cells.append(group.conclude(position))
+            cells[-1] = replace(
+                cells[-1], passes_with=passing_options(task, hunt, cells[-1], again)
+            )
+            on_cell(cells[-1])
     except KeyboardInterrupt:
         place.interrupted = True
         for hunt in group.hunts:
-            hunt.bench.caller.stopped = INTERRUPTED
+            hunt.bench.runner.stop(StopReason.INTERRUPTED)
         cells += map(group.conclude, range(len(cells), len(tasks)))
     return cells
 
@@ -82,14 +89,14 @@ def _search_again(place: Workplace, task: Task) -> tuple[bool, Hunt]:
     """Up to its first failure, with no baseline. Tells whether the cell passes."""
 
     def stop_if_failed() -> None:
-        if hunt.new:
-            hunt.bench.caller.stopped = "it has failed"
+        if hunt.failures:
+            hunt.bench.runner.stop(StopReason.FAILED)
 
     silent = replace(place, forecast=Forecast(lambda text: None))
-    group = _Group([task], silent, (), Allowance(), stop_if_failed)
+    group = _Group([task], silent, Baseline(), Allowance(), stop_if_failed)
     (hunt,) = group.hunts
     group.search()
-    return not hunt.new and group.conclude(0).verdict == "pass", hunt
+    return not hunt.failures and group.conclude(0).verdict == "pass", hunt
 
 
 class _Group:
@@ -97,7 +104,7 @@ class _Group:
         self,
         tasks: Sequence[Task],
         place: Workplace,
-        baseline: Sequence[Known],
+        baseline: Baseline,
         allowance: Allowance,
         tick: Callable[[], None],
     ) -> None:
@@ -105,16 +112,35 @@ class _Group:
         self.settings = settings = tasks[0].spec.settings
         bench = bench_for(tasks[0], place.kernels)
         self.space = bench.space
-        self.gates = [_gate(task, baseline, self.space) for task in tasks]
-        self.hunts = []
-        for task, gate in zip(tasks, self.gates, strict=True):
-            caller = Caller(place.kernels.open(task.spec), allowance.deadline)
-            if any(task.spec.target is target for target in place.spoilt):
-                caller.stopped = SPOILT
-            from_file = settings.inputs is not None
-            self.hunts.append(
-                Hunt(caller, self.space, bench.judge, settings.timeout, from_file, gate)
+        self.baseline, self.hunts, self.observers = baseline, list[Hunt](), list[Observer | None]()
+        for task in tasks:
+            runner = KernelRunner(
+                place.kernels.open(task.spec), task.spec.format, allowance.deadline
             )
+            if any(task.spec.target is target for target in place.spoilt):
+                runner.stop(StopReason.SPOILT)
+            entries = baseline.of(task.blank_entry)
+            watched = entries or baseline.updating
+            observer = (
+                Observer(task.blank_entry, self.space, baseline.updating) if watched else None
+            )
+            known = {region.kind for entry in entries for region in entry.regions}
+            from_file, tolerated = (
+                settings.inputs is not None,
+                KINDS if baseline.updating else known,
+            )
+            self.hunts.append(
+                Hunt(
+                    runner,
+                    self.space,
+                    bench.judge,
+                    settings.timeout,
+                    from_file,
+                    observer,
+                    tolerated,
+                )
+            )
+            self.observers.append(observer)
         self.skipped: Counter[str] = Counter()
         self.file: Coverage | None = None
 
@@ -129,19 +155,23 @@ class _Group:
             for hunt in self.hunts:
                 probe_state(hunt.bench)
             self._run(sweep(space, np.random.default_rng(SWEEP_SEED), first=True))
-        for hunt, gate in zip(self.hunts, self.gates, strict=True):
-            gate.end_sweep(hunt.answered)
+        for hunt, observer in zip(self.hunts, self.observers, strict=True):
+            hunt.in_first_sweep = False
+            if observer:
+                observer.end_sweep(hunt.answered)
 
         fixed = bool(settings.inputs or settings.quick)
         if not fixed:
             self._explore(rng, np.inf)
         for hunt in self.hunts:
-            hunt.finished = not hunt.bench.caller.stopped
-        for number in () if fixed else itertools.count(1):
+            hunt.finished = not hunt.bench.runner.stopped
+        rounds = range(1, settings.effort) if settings.quick else itertools.count(1)
+        for number in () if settings.inputs else rounds:
             limit = np.inf if number < settings.effort else until
             if not self._run(sweep(space, rng, first=False), limit):
                 break
-            self._explore(rng, limit)
+            if not fixed:
+                self._explore(rng, limit)
 
     def _explore(self, rng: np.random.Generator, until: float) -> None:
         if self._run(fuzz(self.space, rng), until):
@@ -162,14 +192,9 @@ class _Group:
         return True
 
     def conclude(self, position: int) -> Cell:
-        task, hunt, gate = self.tasks[position], self.hunts[position], self.gates[position]
-        cell = conclude(task, hunt, gate, self.skipped, self.file, self.place.kernels)
-        if hunt.bench.caller.stopped == SPOILT:
+        task, hunt, observer = self.tasks[position], self.hunts[position], self.observers[position]
+        recorded = self.baseline.of(task.blank_entry)
+        cell = conclude(task, hunt, recorded, observer, self.skipped, self.file, self.place.kernels)
+        if hunt.bench.runner.stopped is StopReason.SPOILT:
             self.place.spoilt.append(task.spec.target)
         return cell
-
-
-def _gate(task: Task, baseline: Sequence[Known], space: Space) -> Gate:
-    blank = task.blank_entry
-    entries = [entry for entry in baseline if entry.cell == blank.cell]
-    return Gate(blank, entries, space, isinstance(baseline, Updating))

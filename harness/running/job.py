@@ -1,14 +1,16 @@
 """A target with its settings, and the cells that it stands for."""
 
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ..core.errors import choose
+from ..core.errors import UsageError, choose
 from ..core.naming import Named
 from ..core.records import Cell, Known
-from ..core.settings import Settings
+from ..core.settings import Settings, flag
+from ..implementations.builtin import BUILTINS
 from ..implementations.kernel import Spec, Target
-from ..implementations.loading import target_of
+from ..implementations.loading import declares_dtypes, is_native, target_of
 from ..ops.op import Op
 from .resolving import resolve, settled
 
@@ -37,11 +39,57 @@ class Job:
         """Ready to run, which may load its examples."""
         return replace(self, settings=settled(self.settings))
 
+    def unloadable(self, reason: str, default_dtypes: Sequence[str]) -> Cell:
+        settings, target = self.settings, target_of(self.target)
+        dtype = (settings.dtype or default_dtypes)[0]
+        return Cell(self.name, settings.op[0], dtype, target, settings, "untested", reason)
+
     @property
     def portable(self) -> bool:
         """An object lives in this process, so only what is named by a string can go to another."""
         parts = (self.target, self.settings.reference or "", self.settings.like or "")
         return all(isinstance(part, str) and not isinstance(part, Named) for part in parts)
+
+
+def check_options_are_used(jobs: Sequence[Job]) -> None:
+    """An option for one kind of target may stand beside others, but some target must take it."""
+    for settings in (job.settings for job in jobs):
+        if settings.inputs and (unused := settings.flags(["effort", "quick"])):
+            raise UsageError(
+                f"--inputs judges each row of the file once, so {unused[0]} cannot apply."
+            )
+        if settings.reference and settings.like and settings.flags(["op"]):
+            raise UsageError(
+                "--reference with --like says all that is computed, so --op cannot apply."
+            )
+    for name, (takes, what) in _FOR_SOME_TARGETS.items():
+        given = [job for job in jobs if job.settings.flags([name])]
+        if given and not any(takes(job) for job in given):
+            raise UsageError(f"{flag(name)} applies to {what}, which {given[0].name} is not.")
+
+
+def _is_python(job: Job) -> bool:
+    return not isinstance(job.target, str) or (
+        ":" in job.target and not declares_dtypes(job.target)
+    )
+
+
+_FOR_SOME_TARGETS: dict[str, tuple[Callable[[Job], bool], str]] = {
+    "call": (lambda job: is_native(job.target), "C or C++ code"),
+    "cflags": (lambda job: is_native(job.target), "C or C++ code"),
+    "framework": (
+        lambda job: _is_python(job) or job.target == job.settings.framework,
+        "a Python function",
+    ),
+    "rowwise": (lambda job: _is_python(job) or is_native(job.target), "a function"),
+    "device": (
+        lambda job: (
+            job.settings.device == "cpu"
+            or not (is_native(job.target) or job.target in ("scipy", *BUILTINS))
+        ),
+        "a PyTorch, JAX or ONNX target",
+    ),
+}
 
 
 def ops_for(settings: Settings) -> dict[str, Op]:

@@ -15,10 +15,10 @@ from ..core.records import Cell, Finding
 from ..core.settings import OPTIONS
 from ..inputs.case import Case
 from ..judging.judge import Judge
-from ..search.failures import SHORT
+from ..search.bench import Bench
 from ..search.hunt import Hunt
 from ..search.space import LONGEST_SQUARE, Space
-from ..search.trial import Bench
+from ..search.trial import SHORT
 from ..triage import triggers
 from ..triage.describe import restored
 from .job import Task
@@ -44,7 +44,7 @@ def passing_options(task: Task, hunt: Hunt, cell: Cell, search: Search) -> str:
     settings, findings = task.spec.settings, cell.findings
     if cell.verdict != "fail" or cell.recorded:
         return ""
-    if settings.quick or settings.time or hunt.bench.caller.stopped:
+    if settings.quick or settings.time or hunt.bench.runner.stopped:
         return ""
     erratic = any(each.before or each.inside or not each.repeatable for each in findings)
     if erratic or hunt.failed_calls["timeout"] or hunt.kernel_seconds > SLOW_SECONDS:
@@ -66,14 +66,14 @@ def passing_options(task: Task, hunt: Hunt, cell: Cell, search: Search) -> str:
         if passed:
             return " ".join(options)
         cases, searched = _cases(again) + cases, searched + again.answered
-        if not again.new:
+        if not again.failures:
             break
     return ""
 
 
 def _cases(hunt: Hunt) -> list[Case]:
     """The batches on which it failed, smallest first."""
-    failures = (*hunt.new.values(), *hunt.known.values())
+    failures = hunt.failures.values()
     return sorted({id(each.case): each.case for each in failures}.values(), key=lambda c: c.size)
 
 
@@ -104,7 +104,7 @@ def _with(task: Task, options: Options) -> Task:
 
 class _Chooser:
     def __init__(self, task: Task, hunt: Hunt, findings: Sequence[Finding]) -> None:
-        self.task, self.caller, self.findings = task, hunt.bench.caller, findings
+        self.task, self.runner, self.findings = task, hunt.bench.runner, findings
 
     def passing(self, options: Options, cases: Sequence[Case]) -> Options | None:
         """These options, and as few more as it takes for the cases to pass."""
@@ -126,10 +126,10 @@ class _Chooser:
         try:
             task = _with(self.task, options)
             op, format, settings = task.op, task.spec.format, task.spec.settings
-            space = Space.of(op, format, settings, self.caller.kernel.traits)
+            space = Space.of(op, format, settings, self.runner.kernel.traits)
         except UsageError:  # they do not go together
             return False
-        bench = Bench(self.caller, space, Judge(op, format, settings.grade, settings.inside))
+        bench = Bench(self.runner, space, Judge(op, format, settings.grade, settings.inside))
         fair = (case for case in cases if not space.square or case.n <= LONGEST_SQUARE)
         return not any(bench.attempt(space.fit(case), fresh=False).faults for case in fair)
 

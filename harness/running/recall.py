@@ -1,45 +1,38 @@
 """Run a baseline's reproducers again, to show which faults remain and which are gone."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from ..core.records import Finding, Reproducer
-from ..search.hunt import Hunt, failed_calls
-from ..search.trial import Bench
+from ..core.records import Finding, Known, Reproducer
+from ..search.bench import Bench
+from ..search.hunt import Hunt
+from ..search.trial import Trial
 from ..triage.describe import restored
-from ..triage.found import Found
-from .gate import Gate
-from .regions import GROWTH
 
 LONGEST_REPRODUCER = 4096  # characters of bits; a baseline is for people to read and merge
 
 
 @dataclass
 class Recalled:
-    known: list[Found] = field(default_factory=list)
-    grown: list[Found] = field(default_factory=list)
+    failing: dict[Reproducer, Trial] = field(default_factory=dict)  # in the way that they did
     fixed: list[Reproducer] = field(default_factory=list)
     untested: list[Reproducer] = field(default_factory=list)  # they lie outside the limits
 
 
-def recall(hunt: Hunt, gate: Gate) -> Recalled:
-    """A reproducer that fails as it did is known. Any other failure is the search's to weigh."""
+def recall(hunt: Hunt, entries: Sequence[Known]) -> Recalled:
+    """A failure of another kind than a reproducer's own is noted as one of the search's."""
     recalled, space = Recalled(), hunt.bench.space
-    bench = Bench(hunt.bench.caller, space, hunt.bench.judge)
-    saved = dict.fromkeys(each for entry in gate.entries for each in entry.reproducers)
-    for each in saved:
+    bench = Bench(hunt.bench.runner, space, hunt.bench.judge)
+    for each in dict.fromkeys(each for entry in entries for each in entry.reproducers):
         case = restored(space.op, each.arguments, each.before)
-        if bench.caller.stopped or not space.fit(case).same_as(case):
+        if bench.runner.stopped or not space.fit(case).same_as(case):
             recalled.untested.append(each)
             continue
         # A call at another shape first would only meet a known crash or hang once more.
         trial = bench.attempt(case, "confirm", fresh=bool(case.before))
-        for call in failed_calls(space, trial):
-            if call.kind != each.kind:
-                hunt.note(call)
-        if fault := trial.faults.get(each.kind):
-            found = Found(each.kind, each.cause, trial, trial, "baseline", each.onset)
-            grown = fault.used > GROWTH * each.budget_used
-            (recalled.grown if grown else recalled.known).append(found)
+        hunt.note(replace(trial, shares={k: v for k, v in trial.shares.items() if k != each.kind}))
+        if each.kind in trial.faults:
+            recalled.failing[each] = trial
         elif trial.sound:
             recalled.fixed.append(each)
     return recalled

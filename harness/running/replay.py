@@ -87,12 +87,10 @@ def _replay_cell(task: Task, cell: Cell, kernels: Kernels) -> Cell:
     bench, failing, fixed = bench_for(task, kernels), [], []
     for saved in cell.findings:
         bench.judge = replace(bench.judge, inside=saved.inside or cell.settings.inside)
-        bench.caller.canary = None  # each finding stands alone
         trial = bench.attempt(restored(bench.space.op, saved.arguments, saved.before), "confirm")
-        if bench.caller.stopped:
-            raise UnsupportedError(bench.caller.stopped)
-        if trial.outcome.failure:
-            bench.kernel.restart()  # it may have spoilt its process for the next finding
+        if bench.runner.stopped:
+            raise UnsupportedError(bench.runner.why_stopped)
+        bench.runner.forget(failed=bool(trial.outcome.failure))
         kinds = sorted(trial.faults, key=lambda kind: (kind != saved.kind, KINDS.index(kind)))
         # A kernel that still overwrites its input has that finding of its own.
         if kinds and (kinds[0] == saved.kind or kinds[0] != "mutated-input"):

@@ -14,6 +14,7 @@ from ..core.errors import UsageError, choose
 from ..core.naming import dtype_name
 from ..core.settings import Settings
 from ..implementations.adapters.functions import offered_keywords
+from ..implementations.adapters.inference import package_of
 from ..inputs.case import Case
 from ..inputs.draw import Draw
 from ..ops import OPS, ops_of, with_gradients
@@ -31,7 +32,7 @@ COMPILED_ON_ROWS = ("softmax", "log_softmax", "logsumexp", "logcumsumexp")
 
 
 def settled(settings: Settings) -> Settings:
-    """With what the examples decide: the default dtype, and what a negative axis means."""
+    """With what the examples decide: the dtype, the device, and what a negative axis means."""
     if not settings.like:
         return settings
     examples = load_examples(settings.like)
@@ -42,7 +43,13 @@ def settled(settings: Settings) -> Settings:
         if not -rank <= axis < rank:
             raise UsageError(f"--axis is {axis}, but the first example has {rank} axes.")
         axis = -1 if axis == rank - 1 or axis == -1 else axis % rank
-    return replace(settings, dtype=dtype, axis=axis)
+    devices = (
+        str(each.device)
+        for each in examples
+        if package_of(type(each)) == "torch" and dtype_name(each)
+    )
+    device = settings.device or next((each for each in devices if each != "cpu"), None)
+    return replace(settings, dtype=dtype, axis=axis, device=device)
 
 
 def resolve(settings: Settings) -> dict[str, Op]:

@@ -1,8 +1,9 @@
 """Run batches on kernels, count their errors, and keep the inputs on which they fail."""
 
+import re
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -14,34 +15,34 @@ from ..inputs.case import Case
 from ..judging.expectation import Measure
 from ..judging.judge import Judge
 from .batches import Batch, rows_in
-from .failures import PROBE, STATE, FailedCall, Failure
+from .bench import Bench
+from .effects import Effects
 from .hazards import Hazards
 from .inside import Inside
 from .magnitudes import Magnitudes
+from .runner import KernelRunner
 from .space import Space
 from .tally import Tally
-from .trial import FATAL_KINDS, OUT_OF_TIME, VALUE_KINDS, Bench, Caller, Trial, wrong_values
+from .trial import FATAL_KINDS, Failure, Trial, wrong_values
 
 # A cell that has failed already is not worth more restarts and time-outs than these.
 MOST_DEATHS = {"crash": 3, "timeout": 1}
 LARGE = 2**13  # elements; the time of a smaller call says little about the next
 # A call that was likely to take this share of the time-out may be slow, and not hung.
 SLOW_SHARE = 0.25
+AVOIDED = "are like those on which it crashed or hung"
+REFUSED = "the kernel refused, with "
+# In the words of Python, PyTorch and JAX.
+OUT_OF_MEMORY = re.compile("MemoryError|RESOURCE_EXHAUSTED|[Oo]ut of memory|can't allocate memory")
 TALL = 1024  # rows; running out of memory on more is a limit of the machine, and no fault
 
 
-class Reviewer(Protocol):
-    """Tells the failures that a baseline knows from the others."""
-
-    in_first_sweep: bool
+class Watcher(Protocol):
+    """Sees every batch and every failure, as a baseline needs to."""
 
     def saw(self, batch: Batch) -> None: ...
 
-    def review(self, call: FailedCall) -> Array:
-        """Which of the call's failures are known."""
-
-    def tolerates(self, kind: str) -> bool:
-        """Whether the search must go on past any number of failures of this kind."""
+    def failed(self, trial: Trial) -> None: ...
 
 
 class Hunt:
@@ -49,25 +50,28 @@ class Hunt:
 
     def __init__(
         self,
-        caller: Caller,
+        runner: KernelRunner,
         space: Space,
         judge: Judge,
         timeout: float,
         from_file: bool,
-        gate: Reviewer,
+        watcher: Watcher | None = None,
+        tolerated: Container[str] = (),
     ) -> None:
-        self.bench = Bench(caller, space, judge, self._probed)
-        self.from_file, self.timeout, self.gate = from_file, timeout, gate
+        """It goes on past any number of failures of the `tolerated` kinds."""
+        self.bench = Bench(runner, space, judge, self._probed)
+        self.from_file, self.timeout = from_file, timeout
+        self.watcher, self.tolerated = watcher, tolerated
         self.tally = Tally(space.format, sampled=not from_file)
-        self.hazards = Hazards(space)
+        self.hazards, self.effects = Hazards(space), Effects(judge)
         # The best failure of each kind and regime in each class of length.
-        self.new: dict[tuple[str, str, int], Failure] = {}
-        self.known: dict[tuple[str, str, int], Failure] = {}
+        self.failures: dict[tuple[str, str, int], Failure] = {}
         self.failed_calls: Counter[str] = Counter()  # by kind
-        self.new_deaths: Counter[str] = Counter()
+        self.deaths: Counter[str] = Counter()  # of batches, by kind
         self.skipped: Counter[str] = Counter()  # rows, by reason
         self.answered = 0  # rows of batches
         self.obstacle = ""  # why a batch could not be run, and the limit to declare
+        self.in_first_sweep = True
         self.finished = False  # its first round
         self.inside = Inside(judge)
         self.seconds = self.kernel_seconds = 0.0
@@ -76,21 +80,15 @@ class Hunt:
 
     @property
     def halted(self) -> bool:
-        caller = self.bench.caller
-        restarted = bool(self.new) and caller.restarts >= MOST_DEATHS["crash"]
-        spent = [kind for kind, count in self.new_deaths.items() if count >= MOST_DEATHS[kind]]
-        if restarted:
-            spent.append("exception")
-        return bool(caller.stopped) or not all(map(self.gate.tolerates, spent))
+        spent = (kind for kind, count in self.deaths.items() if count >= MOST_DEATHS[kind])
+        return bool(self.bench.runner.stopped) or any(kind not in self.tolerated for kind in spent)
 
     def score(self, batch: Batch) -> Array | None:
         """The share of budget that each row used, if the kernel answered."""
         return next(iter(run_batch([self], batch)), None)
 
     def runnable(self, batch: Batch) -> Batch | None:
-        caller = self.bench.caller
-        if time.monotonic() + self._expected_seconds(batch.case) > caller.deadline:
-            caller.stopped = caller.stopped or OUT_OF_TIME
+        self.bench.runner.stop_unless_there_is_time(self._expected_seconds(batch.case))
         if self.halted:
             return None
         if self.obstacle and self._slow(batch.case):  # the cell can no longer pass
@@ -98,50 +96,47 @@ class Hunt:
             return None
         safe = self.hazards.safe_part(batch)
         if left_out := batch.rows - (safe.rows if safe else 0):
-            self.skipped["are like those on which it crashed or hung"] += left_out
+            self.skipped[AVOIDED] += left_out
         return safe
 
-    def call(self, batch: Batch) -> Outcome:
-        """Run a batch, and note all that can go wrong with it but for its values."""
-        case, previous, start = batch.case, self.bench.caller.previous, time.perf_counter()
-        outcome = self.bench.call(case)
+    def call(self, batch: Batch) -> Trial:
+        """Run a batch. The trial has all that went wrong with it but for its values."""
+        case, start = batch.case, time.perf_counter()
+        trial = replace(self.bench.call(case), batch=batch)
         seconds = time.perf_counter() - start
         self.seconds += seconds
         self.kernel_seconds += seconds
-        if outcome.values:
+        if trial.outcome.values:
             self.answered += batch.rows
             self.pace = np.minimum(self.pace, seconds / _work(case))
             self.tallest = max(self.tallest, batch.rows)
-        if obstacle := self._obstacle(case, outcome):
+        if obstacle := self._obstacle(case, trial.outcome):
             self.obstacle = self.obstacle or obstacle
             self.skipped["could not be run"] += batch.rows
-            return outcome
-        if reason := self.bench.refusal(case, outcome):
-            self.skipped[f"the kernel refused, with {reason}"] += batch.rows
-        for kind in self.bench.other_faults(case, outcome):
-            self.note(FailedCall(kind, batch, outcome, previous, np.array([np.inf]), by_row=False))
-            if kind in FATAL_KINDS and self.gate.tolerates(kind):
-                self._learn_hazard(kind, batch)
-        return outcome
+            return replace(trial, shares={})
+        if trial.refusal:
+            self.skipped[REFUSED + trial.refusal] += batch.rows
+        return trial
 
-    def note(self, call: FailedCall) -> None:
-        self.failed_calls[call.kind] += 1
-        known = self.gate.review(call)
-        for kept, chosen in ((self.known, known), (self.new, ~known)):
-            for failure, _ in replace(call, used=np.where(chosen, call.used, 0)).regimes():
-                case = failure.case
-                length_class = (case.n - 1).bit_length() // 2
-                key = (call.kind, failure.regime + "".join(case.layouts), length_class)
-                if key not in kept or failure.rank < kept[key].rank:
-                    kept[key] = failure
-        probe = call.batch.regimes[0][0] in (PROBE, STATE)
-        if call.kind in FATAL_KINDS and not known.any() and not probe:
-            self.new_deaths[call.kind] += 1
+    def note(self, trial: Trial) -> None:
+        if not trial.faults:
+            return
+        if self.watcher:
+            self.watcher.failed(trial)
+        self.failed_calls.update(trial.faults.keys())
+        for failure, _ in trial.failures():
+            key = kept_as(failure)
+            if key not in self.failures or failure.rank < self.failures[key].rank:
+                self.failures[key] = failure
+        for kind in (kind for kind in trial.faults if kind in FATAL_KINDS):
+            if trial.batch:
+                self.deaths[kind] += 1
+            if trial.batch and kind in self.tolerated:
+                self._learn_hazard(kind, trial.batch)
 
-    def _probed(self, trial: Trial, previous: Case | None) -> None:
+    def _probed(self, trial: Trial) -> None:
         if not self._obstacle(trial.case, trial.outcome):
-            for call in failed_calls(self.bench.space, trial, previous):
-                self.note(call)
+            self.note(trial)
 
     def _expected_seconds(self, case: Case) -> float:
         """At the kernel's best pace so far; 0 for a case too small for that to tell."""
@@ -157,9 +152,9 @@ class Hunt:
         batch = f"a batch of {case.rows} rows of {case.n}"
         if outcome.failure == "timeout" and self._slow(case):
             return f"{batch} takes over {self.timeout:g} s. Declare {limit}, or raise --timeout"
-        error = outcome.message.partition(":")[0]
-        if outcome.failure == "exception" and "MemoryError" in error and case.rows > TALL:
-            return f"{batch} needs more memory than there is. Declare --max-rows {case.rows - 1}"
+        large = case.rows > TALL or _work(case)[-1] > LARGE
+        if outcome.failure == "exception" and large and OUT_OF_MEMORY.search(outcome.message):
+            return f"{batch} needs more memory than there is. Declare {limit}"
         return ""
 
     def _learn_hazard(self, kind: str, batch: Batch) -> None:
@@ -178,29 +173,18 @@ def _work(case: Case) -> Array:
     return np.array([1, rows, rows * case.n])
 
 
-def failed_calls(space: Space, trial: Trial, previous: Case | None = None) -> list[FailedCall]:
-    """A probe's faults, as those of a batch."""
-    batch = Batch.of(STATE if trial.case.before else PROBE, trial.case)
-    tables = wrong_values(trial.measure, space.format) if trial.measure else {}
-    return [
-        FailedCall(
-            kind,
-            batch,
-            trial.outcome,
-            previous,
-            tables[kind].max(axis=1) if kind in tables else np.array([np.inf]),
-            by_row=kind in VALUE_KINDS and not space.op.pooled,
-        )
-        for kind in trial.faults
-    ]
+def kept_as(failure: Failure) -> tuple[str, str, int]:
+    """Of the failures that share this, only the best makes a reproducer."""
+    length_class = (failure.case.n - 1).bit_length() // 2
+    return failure.kind, failure.regime + "".join(failure.case.layouts), length_class
 
 
 class _Call:
     """One batch on one cell, while its pieces are judged."""
 
     def __init__(self, hunt: Hunt, batch: Batch) -> None:
-        self.hunt, self.batch, self.previous = hunt, batch, hunt.bench.caller.previous
-        self.outcome = hunt.call(batch)
+        self.hunt, self.batch, self.trial = hunt, batch, hunt.call(batch)
+        self.outcome = self.trial.outcome
         self.used: list[Array] = []
         self.wrong: dict[str, Array] = {}  # by kind, each row's share of budget
         self.row = 0
@@ -217,22 +201,22 @@ class _Call:
         rows_each = len(self.groups) if space.op.pooled else 1
         used = self.hunt.tally.add(measure, magnitudes[span], self.groups[span], rows_each)
         self.used.append(used)
-        if measure.used.max() > 1:
-            results = 1 if space.op.pooled else len(self.groups)
-            for kind, table in wrong_values(measure, space.format).items():
-                shares = self.wrong.setdefault(kind, np.zeros(results))
-                shares[span] = table.max(axis=1)[: len(used)]
+        results = 1 if space.op.pooled else len(self.groups)
+        for kind, table in wrong_values(measure, space.format).items():
+            shares = self.wrong.setdefault(kind, np.zeros(results))
+            shares[span] = table.max(axis=1)[: len(used)]
 
-    def finish(self) -> Array:
-        by_row = not self.hunt.bench.space.op.pooled
-        for kind, used in self.wrong.items():
-            if used.any():
-                self.hunt.note(
-                    FailedCall(kind, self.batch, self.outcome, self.previous, used, by_row)
-                )
+    def finish(self) -> Array | None:
+        """The share of budget that each row used, if the kernel answered."""
+        trial = replace(self.trial, shares={**self.trial.shares, **self.wrong})
+        self.hunt.note(trial)
+        if not self.outcome.values:
+            return None
         shares = np.concatenate(self.used)
-        if self.hunt.gate.in_first_sweep:
-            self.hunt.inside.watch(self.batch, self.outcome, shares)
+        if not trial.wrong:
+            self.hunt.effects.watch(trial.case, self.outcome.values)
+        if self.hunt.in_first_sweep:
+            self.hunt.inside.watch(trial, shares)
         return shares
 
 
@@ -240,7 +224,8 @@ def run_batch(hunts: Sequence[Hunt], batch: Batch) -> list[Array]:
     """The cells share one op, dtype and space, and so one reference."""
     whole = []
     for hunt in hunts:
-        hunt.gate.saw(batch)
+        if hunt.watcher:
+            hunt.watcher.saw(batch)
         part = hunt.runnable(batch)
         if part is batch:
             whole.append(hunt)
@@ -251,12 +236,15 @@ def run_batch(hunts: Sequence[Hunt], batch: Batch) -> list[Array]:
 
 def _run_together(hunts: Sequence[Hunt], batch: Batch) -> list[Array]:
     calls = [_Call(hunt, batch) for hunt in hunts]
-    calls = [call for call in calls if call.outcome.values]
-    if not calls:
-        return []
+    if answered := [call for call in calls if call.outcome.values]:
+        _judge(answered, batch)
+    return [shares for call in calls if (shares := call.finish()) is not None]
+
+
+def _judge(calls: Sequence[_Call], batch: Batch) -> None:
     start = time.perf_counter()
     results = [call.outcome.values for call in calls]
-    judge, from_file = hunts[0].bench.judge, hunts[0].from_file
+    judge, from_file = calls[0].hunt.bench.judge, calls[0].hunt.from_file
     magnitudes = Magnitudes.of(judge.op, batch.case)
     vets = not all(call.hunt.failed_calls for call in calls)
     for measures in judge.pieces(batch.case, results, "settle" if from_file else "screen", vets):
@@ -264,4 +252,3 @@ def _run_together(hunts: Sequence[Hunt], batch: Batch) -> list[Array]:
             call.add(measure, magnitudes)
     for call in calls:
         call.hunt.seconds += (time.perf_counter() - start) / len(calls)
-    return [call.finish() for call in calls]

@@ -5,10 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.dtypes import Array
-from ..implementations.kernel import Outcome
 from ..judging.judge import Judge
-from .batches import Batch
-from .failures import FailedCall, Failure
+from .batches import rows_in
+from .trial import Failure, Trial
 
 # The first sweep starts with short rows, where a narrow step shows best. This much is enough.
 MOST_ELEMENTS, LARGEST_BATCH = 2**16, 2**14
@@ -23,20 +22,21 @@ class Inside:
         self.elements, self.used = 0, 0.0
         self.failure: Failure | None = None  # one that only a narrow step can explain
 
-    def watch(self, batch: Batch, outcome: Outcome, used: Array) -> None:
+    def watch(self, trial: Trial, used: Array) -> None:
         """`used` is each row's share of the ordinary budget. Rows past it tell nothing."""
-        size = batch.rows * batch.case.n
+        case = trial.case
+        size = rows_in(case.sizes) * case.n
         full = self.elements > MOST_ELEMENTS or (self.elements and size > LARGEST_BATCH)
         if not self.asked or self.failure or full or used.min() > 1:
             return
         self.elements += size
-        strict = self.judge.measure(batch.case, outcome.values, "screen").used.max(axis=1)
+        strict = self.judge.measure(case, trial.outcome.values, "screen").used.max(axis=1)
         strict = np.where(used <= 1, strict[: len(used)], 0)
         self.used = max(self.used, float(strict.max()))
         if self.used > CLEARLY_NARROW:
             clear = np.where(strict > CLEARLY_NARROW, strict, 0)
-            call = FailedCall("inaccurate", batch, outcome, None, clear, not self.judge.op.pooled)
-            self.failure = min((each for each, _ in call.regimes()), key=lambda each: each.rank)
+            failures = (each for each, _ in replace(trial, shares={"inaccurate": clear}).failures())
+            self.failure = replace(min(failures, key=lambda each: each.rank), inside="float32")
 
     def seen(self, passed: bool) -> str | None:
         """The narrowest dtype that the steps were seen to use, if that is known."""

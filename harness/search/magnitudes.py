@@ -8,14 +8,11 @@ from typing import Self
 import numpy as np
 
 from ..core.dtypes import Array
-from ..core.records import REALISTIC
+from ..core.records import REALISTIC, REALISTIC_COTANGENT
 from ..inputs.case import Case
 from ..inputs.roles import Cotangent, Values, Weights
 from ..judging.expectation import SHORT_ROW
 from ..ops.op import Op
-
-# A cotangent of a few units, times the usual loss scale of 2**16.
-REALISTIC_COTANGENT = 2.0**18
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ import numpy as np
 
 from ..core.dtypes import bits
 from .batches import LADDER
+from .bench import Bench
 from .sweep import swept_shapes
-from .trial import Bench, Trial
+from .trial import Trial
 
 
 def first_failing(fails: Callable[[int], bool], steps: Iterable[int]) -> int | None:

@@ -18,7 +18,8 @@ ROWWISE_BATCH = 129  # each row is then a call of its own, and a taller batch sh
 # Elements in a probe. Judging it takes a dozen float64 copies, which must fit in some 200 MB.
 LARGEST_PROBE = 2**21
 LONGEST_SQUARE = 513  # in a sweep, as the scores grow with its square
-LONGEST_FIXED_SQUARE = 2048
+LONGEST_FIXED_SQUARE = 2051
+MOST_KEY_VALUES = 2**23  # in one head's k; judging them takes about a gigabyte
 # Under --quick, the rows that a kernel is sent in all, and those of them that the sweep may use.
 QUICK_ROWS, QUICK_SWEEP_ROWS = 1500, 1100
 
@@ -29,11 +30,12 @@ class Extent:
 
     most: int = 2**31
     only: tuple[int, ...] = ()
+    least: int = 1
 
     def nearest(self, size: int) -> int:
         if self.only:
             return min((fixed for fixed in self.only if fixed >= size), default=max(self.only))
-        return min(size, self.most)
+        return max(min(size, self.most), self.least)
 
     def allows(self, size: int) -> bool:
         return size > 0 and self.nearest(size) == size
@@ -52,6 +54,7 @@ class Space:
     strided: bool
     square: bool = False
     quick: bool = False
+    rounds: int = 1
 
     @classmethod
     def of(cls, op: Op, format: Format, settings: Settings, traits: Traits) -> "Space":
@@ -61,6 +64,10 @@ class Space:
         if settings.square and max(settings.n, default=0) > min(LONGEST_FIXED_SQUARE, tallest):
             limit = min(LONGEST_FIXED_SQUARE, tallest)
             raise UsageError(f"--n {max(settings.n)} is past the limit under --square, {limit}.")
+        asked = max((*settings.n, settings.min_n or 0))
+        if asked * op.values.get("head_size", 0) > MOST_KEY_VALUES:
+            limit = MOST_KEY_VALUES // op.values["head_size"]
+            raise UsageError(f"{asked} keys are past the limit at this head size, {limit}.")
         return cls(
             op,
             format,
@@ -68,6 +75,7 @@ class Space:
             Extent(
                 min(longest, tallest) if settings.square else longest,
                 (traits.n,) if traits.n else settings.n,
+                settings.min_n or 1,
             ),
             settings.max_abs,
             op.inputs.masks and not settings.no_masks,
@@ -76,12 +84,15 @@ class Space:
             traits.strided,
             settings.square,
             settings.quick,
+            settings.effort,
         )
 
     @property
     def longest(self) -> int:
         """Of the rows that a sweep tries, unless longer ones are asked for."""
-        return LONGEST_SQUARE if self.square else self.op.inputs.longest
+        longest = LONGEST_SQUARE if self.square else self.op.inputs.longest
+        past_the_window = self.op.params.get("window", 0) + 3
+        return max(longest, past_the_window if past_the_window <= LONGEST_FIXED_SQUARE else 0)
 
     def extent(self, axis: str) -> Extent:
         return {"rows": self.rows, "n": self.n}.get(axis, Extent())

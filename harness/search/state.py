@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from .bench import Bench
 from .sweep import fair_shape
-from .trial import Bench
 
 
 def probe_state(bench: Bench) -> None:

@@ -20,10 +20,11 @@ SHAPES = (
     *((128, 32), (58, 33), (63, 63), (32, 64), (65, 65), (60, 100), (31, 127), (32, 128)),
     *((33, 129), (32, 256), (33, 257), (30, 513), (30, 1000), (31, 1023), (32, 1024), (29, 1025)),
     *((15, 2049), (7, 3072), (16, 4096), (7, 4097), (8, 8193), (5, 16385), (4, 32000)),
-    *((3, 32769), (3, 50257), (2, 65537), (2, 131073), (1, 262145)),
+    *((3, 32769), (3, 50257), (2, 131072), (1, 262145)),
 )
-# These come last, as a kernel that is slow by the row spends most of its time on them.
-TALL_SHAPES = ((4097, 3), (65537, 2))
+# Tall, and two of them wide as well. These come last, as a kernel that is slow by the row spends
+# most of its time on them.
+TALL_SHAPES = ((4097, 17), (1031, 520), (65537, 2))
 # Models use multiples of 64, and seldom powers of two. These get the regimes of size only.
 MODEL_LENGTHS = (192, 320, 384, 640, 768, 896, 1280, 1536, 2048, 2560, 3584, 5120, 8192, 12288)
 SOLO_SHAPES = ((2, 3), (1, 2), (33, 129))
@@ -49,8 +50,10 @@ REPEATS_OF_TINY = 16  # under a fixed length there are few shapes, so tiny ones 
 
 
 def fair_shape(space: Space, rows: int, n: int) -> Shape:
-    n = space.n.nearest(min(n, space.longest))
-    if space.n.only:  # the rows were chosen for another length, perhaps a far shorter one
+    asked, n = n, space.n.nearest(min(n, space.longest))
+    if (
+        space.n.only or n > asked
+    ):  # the rows were chosen for another length, perhaps a far shorter one
         rows = min(rows, max(1, 4 * SMALL // n))
     return space.rows.nearest(space.op.inputs.batch_rows(rows, n)), n
 
@@ -62,7 +65,8 @@ def _fair_shapes(space: Space, shapes: Iterable[Shape]) -> list[Shape]:
 def _within_reach(space: Space, shapes: Sequence[Shape]) -> list[Shape]:
     """Those that the limits allow, and the longest length that they do."""
     longest = min(space.n.most, space.longest)
-    wanted = [(rows, n) for rows, n in shapes if n <= longest]
+    # A tall batch stays, at the longest length allowed.
+    wanted = [(rows, min(n, longest)) for rows, n in shapes if n <= longest or rows > 1024]
     if longest < LONGEST_ROW and all(n < longest for _, n in wanted):
         wanted.append((max(2, min(33, SMALL // longest)), longest))
     return wanted

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..core.dtypes import Array
 from ..inputs.case import Case
-from ..search.failures import SHORT
 from ..search.onsets import first_failing
+from ..search.trial import SHORT
 from .rounding import flatten, plain_sides
 from .shrinker import Shrinker
 from .simplicity import FEW_VALUES, channel_axes, holders, in_use, used_channels

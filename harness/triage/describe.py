@@ -7,11 +7,12 @@ import numpy as np
 
 from ..core.dtypes import FORMATS, Array, bits, format_of, is_float
 from ..core.errors import UsageError
-from ..core.layouts import CONTIGUOUS, LAYOUTS, folded
+from ..core.layouts import CONTIGUOUS, folded, layout_code
 from ..core.records import Finding, Stored
 from ..inputs.case import Case
 from ..ops.op import Op
-from ..search.trial import VALUE_KINDS, Bench, Trial
+from ..search.bench import Bench
+from ..search.trial import VALUE_KINDS, Trial
 from .found import Found
 from .remedies import remedy
 from .simplicity import collapsed
@@ -38,7 +39,7 @@ def restored(op: Op, arguments: Sequence[Stored], before: Sequence[Stored] = ())
     except (ValueError, KeyError):
         raise UsageError(f"A stored input is damaged: it does not fit {op.name}.") from None
     layouts = zip(op.roles, (argument.layout for argument in arguments), strict=False)
-    strides = {name: layout for name, layout in layouts if layout != CONTIGUOUS}
+    strides = {name: layout for name, layout in layouts if layout != op.roles[name].layout}
     return Case(op.roles, arrays, strides, restored(op, before) if before else None)
 
 
@@ -47,7 +48,7 @@ def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Findin
     axis = axis if op.signature.by_rows else -1
     position, got, expected, allowed = "", None, None, None
     if trial.measure is not None and found.kind in VALUE_KINDS:
-        at = fault.row, fault.column
+        at = trial.worst[found.kind]
         position = _position(op, trial, found.kind, axis)
         got, expected, allowed = (
             float(table[at])
@@ -71,7 +72,7 @@ def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Findin
         got=got,
         expected=expected,
         allowed=allowed,
-        budget_used=fault.used,
+        budget_used=fault,
         onset=found.onset,
         origin=found.origin,
         snippet=_snippet(bench, trial, axis, position, expected),
@@ -80,7 +81,7 @@ def finding(bench: Bench, found: Found, axis: int, device: str | None) -> Findin
         arguments=stored(trial.case),
         before=stored(trial.case.before),
         worst=stored(unshrunk if small else None),
-        worst_budget_used=max(fault.used, found.unshrunk.faults[found.kind].used),
+        worst_budget_used=max(fault, found.unshrunk.faults[found.kind]),
         repeatable=found.repeatable,
         triggers=found.triggers,
         magnitude_onset=found.magnitude_onset,
@@ -125,7 +126,7 @@ def _symptom(found: Found, got: float | None, true: float | None, allowed: float
         return f"{value} where the true value is finite"
     if found.kind == "special-value":
         return f"{value} where the true value is {true:g}".replace("nan", "NaN")
-    used = found.trial.faults[found.kind].used
+    used = found.trial.faults[found.kind]
     if abs(got - true) <= allowed:
         return f"out of line with the rest of its row, by {used:.3g} times the budget"
     return f"off by {used:.3g} times the budget"
@@ -199,7 +200,7 @@ def _assignments(op: Op, case: Case, axis: int) -> list[str]:
     for name, layout in zip(case.roles, case.layouts, strict=True):
         if layout != CONTIGUOUS:
             turn = ".T" if axis == 0 and layout == "broadcast" else ""
-            lines.append(f"{name} = {LAYOUTS[layout].format(name + turn)}{turn}")
+            lines.append(f"{name} = {layout_code(layout, name + turn, case[name].shape)}{turn}")
     return lines
 
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from ..core.records import KINDS
 from ..inputs.case import Case
-from ..search.failures import SHORT
 from ..search.space import Space
-from ..search.trial import VALUE_KINDS, Trial
+from ..search.trial import SHORT, VALUE_KINDS, Trial
 from . import interventions, triggers
 from .found import Found
 from .functions import other_function

@@ -3,20 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from ..core.errors import SoftfuzzError, describe
-from ..search.failures import Failure
-from ..search.trial import INTERRUPTED, OUT_OF_TIME, Bench
+from ..search.bench import Bench
+from ..search.runner import StopReason
+from ..search.trial import Failure
 from .found import Found
 from .sorting import Triage
 from .workbench import Ignored
 
 UNREPEATABLE = "It failed once and passed when repeated; look for a race or unset memory."
-STOPPED = {INTERRUPTED: "the run was interrupted", OUT_OF_TIME: "--time ran out"}
+STOPPED: dict[StopReason | None, str] = {
+    StopReason.INTERRUPTED: "the run was interrupted",
+    StopReason.OUT_OF_TIME: "--time ran out",
+}
 
 
-def explain(bench: Bench, failures: Sequence[Failure], ignored: Ignored) -> list[Found]:
+def explain(
+    bench: Bench, failures: Sequence[Failure], ignored: Ignored = lambda kind, case, used: used < 0
+) -> list[Found]:
     """The distinct faults behind the failures. Empty only if mpmath confirms none of them.
 
     Shrinking never strays on to a failure that is `ignored`.
@@ -30,30 +34,26 @@ def explain(bench: Bench, failures: Sequence[Failure], ignored: Ignored) -> list
         note = f"It is not shrunk, as that failed ({describe(error)})."
     if triage.found:
         return triage.found
-    if bench.caller.stopped:
+    if bench.runner.stopped:
         note = (
-            f"It is not shrunk, as {STOPPED.get(bench.caller.stopped, 'it can be called no more')}."
+            f"It is not shrunk, as {STOPPED.get(bench.runner.stopped, 'it can be called no more')}."
         )
     elif triage.bench.exhausted or bench.space.quick:
         note = note or "It is not shrunk, as the kernel could not be called often enough."
     for failure in sorted(failures, key=lambda failure: failure.rank):
-        if found := as_it_was(bench, failure, note):
-            return [found]
+        if bench.confirmed(failure):
+            return [as_it_was(bench, failure, note)]
     return []
 
 
-def as_it_was(bench: Bench, failure: Failure, note: str = "") -> Found | None:
-    """The failure unshrunk, if mpmath confirms it. With no `note` to say why, it is tried again."""
-    kind, quiet = failure.kind, Bench(bench.caller, bench.space, bench.judge)
-    case, outcome = failure.case, failure.outcome
-    if failure.row is not None and bench.space.op.signature.by_rows:  # rows stand alone
-        row = np.array([failure.row])
-        case = case.take("rows", row)
-        outcome = replace(outcome, values=tuple(value[row] for value in outcome.values))
-    confirmed = quiet.judged(case, outcome, "confirm")
-    if kind not in confirmed.faults:
-        return None
+def as_it_was(bench: Bench, failure: Failure, note: str = "") -> Found:
+    """A confirmed failure, unshrunk. With no `note` to say why, it is tried again."""
+    kind, quiet = failure.kind, Bench(bench.runner, bench.space, bench.judge)
+    confirmed = quiet.confirmed(failure)
+    assert confirmed
+    case = confirmed.case
     seen = quiet.judged(failure.case, failure.outcome)
+    seen = seen if kind in seen.faults else confirmed
     found = Found(kind, None, seen, seen, failure.origin)
     if note and case.rows < failure.case.rows:
         batch = (
@@ -66,6 +66,6 @@ def as_it_was(bench: Bench, failure: Failure, note: str = "") -> Found | None:
         alone = bench.space.fit(failure.alone)
         if kind in (trial := quiet.attempt(alone, "confirm")).faults:
             return replace(found, trial=trial)
-    if kind in quiet.attempt(failure.case).faults or bench.caller.stopped:
+    if kind in quiet.attempt(failure.case).faults or bench.runner.stopped:
         return found
     return replace(found, note=UNREPEATABLE, repeatable=False)

@@ -17,7 +17,7 @@ from ..core.program import Step as ProgramStep
 from ..core.program import row_sums as total
 from ..core.signatures import Shape
 from ..ops.op import Op
-from ..search.failures import SHORT
+from ..search.trial import SHORT
 
 LOG2_E = math.log2(math.e)
 TF32 = Format("tf32", 11, 127)

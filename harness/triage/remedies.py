@@ -35,7 +35,7 @@ def remedy(found: Found) -> str:
             f"It computes another function: {what}. If that is meant, pass {' '.join(found.hints)}"
         )
     if found.cause:
-        return f"{REMEDIES[found.cause]} {found.mistake}".strip()
+        return f"{REMEDIES.get(found.cause, '')} {found.mistake}".strip()
     if found.kind in ("exception", "wrong-output") and triggers.NOT_SQUARE in found.triggers:
         return "If it takes only as many queries as keys, pass --square."
     return found.note or (CALLING if found.kind == "exception" else "")

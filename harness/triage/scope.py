@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 from ..core.records import KINDS
 from ..inputs.case import Case
-from ..search.failures import PLAIN, SHORT
 from ..search.space import LONGEST_SQUARE, Extent, Space
-from ..search.trial import VALUE_KINDS, gross
+from ..search.trial import PLAIN, SHORT, VALUE_KINDS, gross
 from . import interventions, triggers
 from .diagnose import SIZE_CAUSES
 from .found import Found
@@ -111,4 +110,4 @@ def _spared_sizes(bench: Workbench, found: Found) -> Space:
 def _below(extent: Extent, size: int) -> Extent:
     if extent.only:
         return Extent(only=tuple(fixed for fixed in extent.only if fixed < size) or extent.only)
-    return Extent(min(extent.most, max(size - 1, 1)))
+    return replace(extent, most=min(extent.most, max(size - 1, extent.least)))

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..inputs.case import Case
-from ..search.failures import PLAIN
-from ..search.trial import Trial, gross
+from ..search.trial import PLAIN, Trial, gross
 from .cutting import cut
 from .rounding import simplify
 from .shrinker import Shrinker

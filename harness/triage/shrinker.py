@@ -34,7 +34,7 @@ class Shrinker:
 
     @property
     def used(self) -> float:
-        return self.trial.faults[self.kind].used
+        return self.trial.faults[self.kind]
 
     def offer(self, candidate: Case) -> bool:
         """Adopt the candidate if it is simpler and still fails."""
@@ -50,7 +50,7 @@ class Shrinker:
         self.elements += max(candidate.size // len(candidate.roles), candidate.rows * candidate.n)
         trial = self.bench.attempt(candidate)
         fault = trial.faults.get(self.kind)
-        if fault and fault.used > self.goal:
+        if fault and fault > self.goal:
             self.trial, self.complexity = trial, simpler
         return self.trial is trial
 

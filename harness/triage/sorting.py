@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..inputs.case import Case
-from ..search.failures import PROBE, SHORT, STATE, Failure
-from ..search.trial import FATAL_KINDS, VALUE_KINDS, Bench, Trial
+from ..search.bench import Bench
+from ..search.trial import FATAL_KINDS, PROBE, SHORT, STATE, VALUE_KINDS, Failure, Trial
 from . import interventions
 from .diagnose import diagnose, with_errors
 from .found import Found
@@ -34,7 +34,7 @@ class Triage:
 
     def _workbench(self, grade: str, resets: bool = True) -> Workbench:
         bench = self.searched
-        within = Bench(bench.caller, self.scope.space, replace(bench.judge, grade=grade))
+        within = Bench(bench.runner, self.scope.space, replace(bench.judge, grade=grade))
         return Workbench(within, self.ignored, self.effort, self.scope.floor, resets)
 
     def sort(self) -> None:

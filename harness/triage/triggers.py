@@ -8,10 +8,9 @@ import numpy as np
 
 from ..core.dtypes import Array
 from ..inputs.case import Case
-from ..search.failures import SHORT
 from ..search.onsets import first_failing
 from ..search.space import Space
-from ..search.trial import Trial, gross
+from ..search.trial import SHORT, Trial, gross
 from . import interventions
 from .interventions import DEEP_GAP, Intervention
 from .workbench import Workbench
@@ -125,7 +124,7 @@ def longest_length(
     case, space = trial.case, bench.space
     far = min(LONG, space.n.most, space.longest)
     # A faint error is lost in the budget of a longer row.
-    faint = trial.faults[kind].used < gross(space.format)
+    faint = trial.faults[kind] < gross(space.format)
     if faint or space.n.only or not space.op.signature.by_rows or case.before:
         return None
     if case.n >= far or not bench.holds(case.rows, far):

@@ -12,8 +12,9 @@ from ..implementations.kernel import Outcome
 from ..inputs.case import Case
 from ..judging.judge import Depth
 from ..search.batches import rows_in
+from ..search.bench import Bench
 from ..search.space import LARGEST_PROBE, QUICK_ROWS
-from ..search.trial import FATAL_KINDS, Bench, Trial, gross
+from ..search.trial import FATAL_KINDS, Trial, gross
 
 # Takes a kind, a case and its rows' shares of budget, and tells which failures to pass over.
 Ignored = Callable[[str, Case, Array], Array]
@@ -39,44 +40,44 @@ class Workbench(Bench):
         self, bench: Bench, ignored: Ignored, effort: Effort, floor: float, resets: bool
     ) -> None:
         """If it `resets`, a call at another shape comes before each attempt."""
-        super().__init__(bench.caller, bench.space, bench.judge)
+        super().__init__(bench.runner, bench.space, bench.judge)
         self.ignored, self.effort, self.floor, self.resets = ignored, effort, floor, resets
         self.lost_seconds = 0.0
         self._ignored_kinds: set[str] = set()  # in the trial that is being judged
 
     @property
     def rows_left(self) -> float:
-        return QUICK_ROWS - self.caller.rows if self.space.quick else math.inf
+        return QUICK_ROWS * self.space.rounds - self.runner.rows if self.space.quick else math.inf
 
     @property
     def exhausted(self) -> bool:
         spent = self.effort.elements > MOST_ELEMENTS or self.effort.seconds > MOST_SECONDS
-        return spent or bool(self.caller.stopped) or self.lost_seconds > MOST_LOST_SECONDS
+        return spent or bool(self.runner.stopped) or self.lost_seconds > MOST_LOST_SECONDS
 
     def holds(self, rows: int, n: int) -> bool:
         """Whether a probe of this shape may be built. One row of a declared length always may."""
         return rows * n <= max(LARGEST_PROBE, 2 * self.space.n.nearest(1))
 
-    def call(self, case: Case) -> Outcome:
+    def call(self, case: Case) -> Trial:
         if rows_in(case.sizes) > self.rows_left:
-            return Outcome()
+            return Trial(case, Outcome())
         start = time.perf_counter()
-        outcome = super().call(case)
-        if outcome.failure in FATAL_KINDS:
+        trial = super().call(case)
+        if trial.outcome.failure in FATAL_KINDS:
             self.lost_seconds += time.perf_counter() - start
         else:
             self.effort.seconds += time.perf_counter() - start
         self.effort.elements += max(case.size, case.rows * case.n)
-        return outcome
+        return trial
 
     def attempt(self, case: Case, depth: Depth = "screen", fresh: bool = True) -> Trial:
         if self.exhausted:
             return Trial(case, Outcome())
         return super().attempt(case, depth, fresh and self.resets)
 
-    def judged(self, case: Case, outcome: Outcome, depth: Depth = "screen") -> Trial:
+    def measured(self, trial: Trial, depth: Depth = "screen") -> Trial:
         self._ignored_kinds.clear()
-        trial = super().judged(case, outcome, depth)
+        trial = super().measured(trial, depth)
         return replace(trial, known=bool(self._ignored_kinds - {"mutated-input"}))
 
     def heeded(self, kind: str, case: Case, used: Array) -> Array:

@@ -19,6 +19,7 @@ Function = Callable[..., Any]
 @dataclass(frozen=True)
 class Framework:
     stack: str  # joins the results of a function of one row
+    copy: str
     gradient: Callable[[Signature, str], list[str]] | None  # a body, around the forward call
     wrap: Callable[[Spec, Function], Binding]  # around `native`, a function of its own arrays
 
@@ -72,6 +73,8 @@ def _wrap_torch(spec: Spec, native: Function) -> Binding:
     except Exception as error:
         raise UsageError(f"PyTorch cannot use --device {device}: {describe(error)}") from None
 
+    if device.startswith("mps") and spec.dtype == "float64":
+        raise UnsupportedError("Apple's GPUs have no float64")
     # Triton launches on the current device, wherever its tensors lie.
     numbered_gpu = device.startswith("cuda:")
 
@@ -173,8 +176,16 @@ def _results(signature: Signature) -> str:
     return _listed(f"out_{name}" for name in (signature.forward or signature).returns)
 
 
+_CAST = """\
+def cast(t, dtype):  # t.to() alone would lose the strides
+    span = 1 + sum((size - 1) * step for size, step in zip(t.shape, t.stride()))
+    return t.as_strided([span], [1]).to(dtype).as_strided(t.shape, t.stride())"""
+
+
 def _torch_gradient(signature: Signature, forward: str) -> list[str]:
-    outputs, cotangents = _outputs(signature, "torch.ones_like({y})", "{g}.to({y}).reshape_as({y})")
+    outputs, cotangents = _outputs(
+        signature, "torch.ones_like({y})", "cast({g}, {y}.dtype).reshape_as({y})"
+    )
     inputs = [*signature.by, *(f"f.get_parameter({name!r})" for name in signature.weights)]
     lists = [f"[{_listed(names)}]" for names in (outputs, inputs, cotangents)]
     several = len(signature.by) > 1 or signature.weights
@@ -184,6 +195,7 @@ def _torch_gradient(signature: Signature, forward: str) -> list[str]:
     if several:  # and so may an argument, as a teacher's logits are
         lists.append("materialize_grads=True")
     return [
+        *(_CAST.splitlines() if signature.cotangents else ()),
         *(f"{name}.requires_grad_()" for name in signature.by),
         f"{_results(signature)} = {forward}",
         *constant,
@@ -206,7 +218,7 @@ def _jax_gradient(signature: Signature, forward: str) -> list[str]:
 
 
 FRAMEWORKS = {
-    "numpy": Framework("np.stack", None, _wrap_numpy),
-    "torch": Framework("torch.stack", _torch_gradient, _wrap_torch),
-    "jax": Framework("jax.numpy.stack", _jax_gradient, _wrap_jax),
+    "numpy": Framework("np.stack", "np.array", None, _wrap_numpy),
+    "torch": Framework("torch.stack", "torch.clone", _torch_gradient, _wrap_torch),
+    "jax": Framework("jax.numpy.stack", "jax.numpy.array", _jax_gradient, _wrap_jax),
 }

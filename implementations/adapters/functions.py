@@ -1,6 +1,7 @@
 """Users' Python functions, and the keywords that they take."""
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -91,8 +92,12 @@ def instance(
 def seeded_torch() -> Iterator[None]:
     """So that a kernel and its reference, made alike, get the same random parameters."""
     torch = sys.modules["torch"]
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    accelerator = (
+        torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    )
+    devices = range(torch.accelerator.device_count() if accelerator else 0)
+    with torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"):
+        torch.manual_seed(0)  # on every device
         yield
 
 
@@ -119,7 +124,9 @@ def _bind(spec: Spec, function: Callable[..., Any], setup: str, framework: str) 
     expression = f"f({', '.join([names, *_assignments(keywords)])})"
     if spec.settings.rowwise:
         rows = f"zip({names})" if "," in names else names
-        expression = f"{FRAMEWORKS[framework].stack}([{expression} for {names} in {rows}])"
+        # A copy of each, as the function may reuse its buffer.
+        stack, copy = FRAMEWORKS[framework].stack, FRAMEWORKS[framework].copy
+        expression = f"{stack}([{copy}({expression}) for {names} in {rows}])"
     return bind_expression(
         spec,
         framework,
@@ -146,6 +153,8 @@ def offered_keywords(signature: Signature, settings: Settings) -> dict[str, Any]
 
 
 def taken_keywords(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that it declares, but for any that the user has bound already."""
+    bound = function.keywords if isinstance(function, functools.partial) else {}
     torch = sys.modules.get("torch")
     if torch and isinstance(function, torch.nn.Module):
         function = function.forward
@@ -154,7 +163,7 @@ def taken_keywords(function: Callable[..., Any], offered: Mapping[str, Any]) -> 
         taken = declared.parameters
     elif package_of(function) == "torch":  # its compiled functions have no signature
         taken = ("dim", "is_causal", "scale", "enable_gqa")
-    return {name: value for name, value in offered.items() if name in taken}
+    return {name: value for name, value in offered.items() if name in taken and name not in bound}
 
 
 def _assignments(keywords: Mapping[str, Any]) -> list[str]:

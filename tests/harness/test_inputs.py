@@ -82,12 +82,12 @@ def test_csv_as_people_save_it(text):
         ("1.5,2.5,1.0e+00\n0.5,3.5,0.0e+00\n", "column 3 may be an index or labels"),
         ("0.0,1.5\n1.0,0.5\n2.0,2.5\n", "column 1 may be an index"),
         ("1.5,50256,2.5\n0.5,-100,3.5\n2.5,13,1.5\n", "column 2 may be an index or labels"),
-        ("a,b\n12_3,1.5\n", "line 2, column 1 is '12_3'"),
+        ("a,b\n0.5,2.5\n12_3,1.5\n", "line 3, column 1 is '12_3'"),
         ("a,b,c\n1.5,2.5,\n0.5,3.5,1.5\n", "line 2, column 3 is ''"),
         ("id,a,b\n1,1.5,2.5\nTotal,1.5,2.5\n", "line 3 has 'Total'"),
-        ('word,a,b\nthe,1.5,2.5\n",0.5,3.5\nan,1,2\n', "line 3 has 1 values"),
+        ('word,a,b\nthe,1.5,2.5\n",0.5,3.5\nan,1,2\n', "a quote is left open after line 2"),
         ("1,5;2.5\n", "'1,5' on line 1 may mark thousands or decimals"),
-        ("1.5,2.5\n3.5\n", "line 2 has 1 values"),
+        ("1.5,2.5\n3.5\n", "line 2, column 2 is ''"),
         ("1.5,,2.5\n", "line 1, column 2"),
         ("1.5,NA\n2.5,3.5\n", "line 1, column 2 is 'NA'"),
         ("1,234;2,500\n", "thousands or decimals"),
@@ -112,7 +112,7 @@ def test_a_row_that_numpy_saved_as_a_column_is_one_row():
 
 
 def test_a_csv_file_needs_under_three_times_its_size_in_memory():
-    np.savetxt("x.csv", np.random.default_rng(0).standard_normal((2000, 20)), "%.3f", ",")
+    np.savetxt("x.csv", np.random.default_rng(0).standard_normal((8000, 20)), "%.3f", ",")
     tracemalloc.start()
     read_logits("x.csv")
     _, peak = tracemalloc.get_traced_memory()

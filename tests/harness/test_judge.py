@@ -144,7 +144,7 @@ def jax_vjp(name):
 )
 def test_sound_gradients_pass_at_the_edge_of_underflow(kernel, op, dtype, x, g):
     x, g = np.array([x], dtype), np.array([g], dtype)
-    assert softfuzz.judge(op, kernel(x, g), x, g).passed
+    assert softfuzz.judge(op, kernel(x, g), x, g).budget_used.max() <= 1
 
 
 @pytest.mark.parametrize("dtype", FORMATS)

@@ -1,33 +1,39 @@
 """Baselines: the faults that a team knows of, and accepts for now."""
 
-import getpass
 import hashlib
 import os
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.errors import UsageError
 from ..core.records import Cell, Known
 from ..reports import storage
 from ..reports.files import File, check_writable, write_files
+from .upgrade import upgraded
 
 
-class Updating(tuple[Known, ...]):
-    """The entries of a baseline that this run will update, so that its search must be recorded."""
+@dataclass(frozen=True)
+class Baseline:
+    entries: tuple[Known, ...] = ()
+    updating: bool = False  # this run will update it, so that its search must be recorded
+
+    def of(self, cell: Known) -> list[Known]:
+        """The entries for one cell, under any limits."""
+        return [upgraded(entry) for entry in self.entries if entry.cell == cell.cell]
 
 
-def open_baseline(path: File | None, update: bool) -> Sequence[Known]:
+def open_baseline(path: File | None, update: bool) -> Baseline:
     if path is None:
         if update:
             raise UsageError("--update-baseline needs --baseline FILE.")
-        return ()
+        return Baseline()
     if update:
         check_writable(Path(os.path.realpath(path)).parent)
-        return Updating(storage.read_baseline(path) if os.path.exists(path) else ())
-    if not os.path.exists(path):
+    elif not os.path.exists(path):
         raise UsageError(f"There is no baseline {path}. Record one with --update-baseline.")
-    return storage.read_baseline(path)
+    return Baseline(storage.read_baseline(path) if os.path.exists(path) else (), update)
 
 
 def update_baseline(path: File, cells: Sequence[Cell]) -> int:
@@ -40,7 +46,7 @@ def update_baseline(path: File, cells: Sequence[Cell]) -> int:
     with FileLock(_lock_file(path)):
         entries = [
             entry
-            for entry in open_baseline(path, update=True)
+            for entry in open_baseline(path, update=True).entries
             if not any(_replaces(cell, fresh, entry) for cell, fresh in tested)
         ]
         shadowed = {entry.cell for entry in entries}
@@ -88,4 +94,5 @@ def _replaces(cell: Cell, fresh: Known, old: Known) -> bool:
 def _lock_file(path: File) -> Path:
     """Not beside the baseline, where it would be left in the user's repository."""
     digest = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:16]
-    return Path(tempfile.gettempdir(), f"softfuzz-{getpass.getuser()}-{digest}.lock")
+    user = os.getuid() if hasattr(os, "getuid") else ""  # in a container, it may have no name
+    return Path(tempfile.gettempdir(), f"softfuzz-{user}-{digest}.lock")

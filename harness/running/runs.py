@@ -5,23 +5,23 @@ import math
 import queue
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from dataclasses import replace
 
 import numpy as np
 
-from ..core.errors import InapplicableError, UnsupportedError
-from ..core.records import Cell, Interrupted, Known, Run
+from ..baseline.store import Baseline, namesake_error
+from ..core.errors import InapplicableError, UnsupportedError, UsageError
+from ..core.records import Cell, Interrupted, Run
 from ..implementations.isolation import Kernels
 from ..implementations.kernel import Target
 from ..implementations.loading import declares_dtypes
 from ..implementations.process import Child
 from ..inputs.files import read_logits
-from ..search.trial import INTERRUPTED
-from .baseline import Updating, namesake_error
+from ..search.runner import StopReason
 from .environment import hardware, versions
 from .group import Workplace, run_group
-from .job import Job, Task, ops_for
+from .job import Job, Task, check_options_are_used, ops_for
 from .pace import Allowance
 
 Progress = Callable[[float], None]  # takes the share of the work that is done
@@ -35,16 +35,22 @@ def run_jobs(
     kernels: Kernels,
     default_dtypes: Sequence[str],
     *,
-    baseline: Sequence[Known] = (),
+    baseline: Baseline | None = None,
     workers: int = 1,
     progress: Progress = lambda share: None,
+    on_cell: Callable[[Cell], None] = lambda cell: None,
 ) -> Run:
+    """`on_cell` is shown each cell as soon as its verdict is known."""
     start = time.monotonic()
     read = functools.cache(read_logits)  # for this run only, as the file may change after it
     for path in {job.settings.inputs for job in jobs if job.settings.inputs}:
         read(path)
-    plan = [entry for job in jobs for entry in _plan(job.settled(), kernels, default_dtypes)]
-    if baseline or isinstance(baseline, Updating):
+    check_options_are_used(jobs)
+    plan = _plan_each(jobs, kernels, default_dtypes)
+    for cell in (entry for entry in plan if isinstance(entry, Cell)):
+        on_cell(cell)
+    baseline = baseline or Baseline()
+    if baseline.entries or baseline.updating:
         _refuse_namesakes([entry for entry in plan if isinstance(entry, Task)])
     groups: dict[object, list[Task]] = {}
     for task in (entry for entry in plan if isinstance(entry, Task)):
@@ -67,14 +73,18 @@ def run_jobs(
     ]
     place = Workplace(kernels, read)
     if lanes > 1:
-        results, place.interrupted = _in_parallel(work, baseline, allowances, lanes, progress)
+        results, place.interrupted = _in_parallel(
+            work, baseline, allowances, lanes, progress, on_cell
+        )
     else:
         results = []
         for done, tasks in enumerate(work):
             tick = _ticker(progress, done, len(work))
             stopped = place.interrupted
             results.append(
-                [] if stopped else run_group(tasks, place, baseline, allowances[done], tick)
+                []
+                if stopped
+                else run_group(tasks, place, baseline, allowances[done], tick, on_cell)
             )
     cells = {
         id(task): cell
@@ -82,7 +92,9 @@ def run_jobs(
         for task, cell in zip(*pair, strict=False)
     }
     ordered = tuple(
-        entry if isinstance(entry, Cell) else cells.get(id(entry)) or entry.untested(INTERRUPTED)
+        entry
+        if isinstance(entry, Cell)
+        else cells.get(id(entry)) or entry.untested(StopReason.INTERRUPTED.value)
         for entry in plan
     )
     run = Run(versions(), hardware(), ordered)
@@ -98,9 +110,28 @@ def _refuse_namesakes(tasks: Sequence[Task]) -> None:
             raise namesake_error(task.name)
 
 
+def _plan_each(
+    jobs: Sequence[Job], kernels: Kernels, default_dtypes: Sequence[str]
+) -> list[Task | Cell]:
+    """A target that can't be loaded is untested, and the rest run. If none loads, it raises."""
+    plan: list[Task | Cell] = []
+    errors = []
+    for job in jobs:
+        try:
+            plan += _plan(job.settled(), kernels, default_dtypes)
+        except UsageError as error:
+            errors.append(error)
+            plan.append(job.unloadable(str(error), default_dtypes))
+    if len(errors) == len(jobs):
+        raise errors[0]
+    return plan
+
+
 def _plan(job: Job, kernels: Kernels, default_dtypes: Sequence[str]) -> list[Task | Cell]:
     """Load each cell's kernel. One that the target lacks has its record already."""
     plan: list[Task | Cell] = []
+    if (job.settings.device or "").startswith("mps"):  # it has no float64
+        default_dtypes = [dtype for dtype in default_dtypes if dtype != "float64"]
     for op in ops_for(job.settings):
         own_dtype = not job.settings.dtype and declares_dtypes(job.target)
         entries: list[Task | Cell] = []
@@ -131,9 +162,7 @@ def _ticker(progress: Progress, done: int, total: int) -> Callable[[], None]:
     return tick
 
 
-def _run_isolated(
-    tasks: Sequence[Task], baseline: Sequence[Known], allowance: Allowance
-) -> list[Cell]:
+def _run_isolated(tasks: Sequence[Task], baseline: Baseline, allowance: Allowance) -> list[Cell]:
     return run_group(tasks, _WORKER, baseline, allowance)
 
 
@@ -143,10 +172,11 @@ _WORKER = Workplace(Kernels(isolate=True), functools.cache(read_logits))
 
 def _in_parallel(
     work: Sequence[Sequence[Task]],
-    baseline: Sequence[Known],
+    baseline: Baseline,
     allowances: Sequence[Allowance],
     lanes: int,
     progress: Progress,
+    on_cell: Callable[[Cell], None],
 ) -> tuple[list[list[Cell]], bool]:
     """Each group's cells, none if Ctrl-C came first; and whether it did."""
     children = [Child(__name__, quiet=False) for _ in range(lanes)]
@@ -165,8 +195,9 @@ def _in_parallel(
     pool = ThreadPoolExecutor(lanes)
     futures = [pool.submit(run, *pair) for pair in zip(work, allowances, strict=True)]
     try:
-        for done, future in enumerate(futures, 1):
-            future.result()
+        for done, future in enumerate(as_completed(futures), 1):
+            for cell in future.result():
+                on_cell(cell)
             progress(done / len(work))
         return [future.result() for future in futures], False
     except KeyboardInterrupt:
