@@ -1,8 +1,11 @@
 """The Python API. Keywords mirror the command line's options: `max_abs=50`, `no_masks=True`."""
 
+import atexit
 import contextlib
+import functools
 import os
 import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,21 +17,24 @@ from .baseline.store import update_baseline as record_baseline
 from .core.dtypes import FORMATS
 from .core.errors import UsageError
 from .core.keywords import Targets, taking, taking_for_several
-from .core.records import Finding, Run
+from .core.records import Cell, Finding, Run
 from .core.settings import CHECK_DTYPES, CheckOptions, CompareOptions, parse_jobs, parse_settings
 from .implementations.builtin import builtins_for
 from .implementations.isolation import Kernels
 from .implementations.kernel import Target
 from .implementations.loading import name_of, target_of
-from .reports.files import File, check_outputs
-from .reports.messages import cell_lines
+from .reports.files import File, check_outputs, write_files
+from .reports.interface import Interface
+from .reports.messages import accepting_lines, cell_lines
 from .reports.report import Report
+from .reports.snippets import inputs_in
 from .running.job import Job, ops_for
 from .running.names import Names
 from .running.runs import run_jobs
 
 # By baseline, the callables that this process has recorded under a name that they may share.
 _RECORDED: dict[str, Names] = defaultdict(Names)
+_PYTHON = Interface(keywords=True, update="call it once with update_baseline=True")
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,7 +59,12 @@ class Result:
         return self.passed
 
     def __repr__(self) -> str:
-        return "\n".join(line for cell in self.run.cells for line in cell_lines(cell))
+        return _message(self.run.cells, _PYTHON)
+
+
+def _message(cells: Sequence[Cell], interface: Interface) -> str:
+    lines = [line for cell in cells for line in cell_lines(cell, interface)]
+    return "\n".join(lines + accepting_lines(cells, interface))
 
 
 @taking(CheckOptions)
@@ -104,8 +115,9 @@ def assert_stable(target: Target, **options: Any) -> None:
     cells = [cell for cell in result.run.cells if cell.verdict in refused]
     if cells:
         folder = options.get("out") or (session and session.out)
-        replay = str(Path(folder, "run.json")) if folder else None
-        raise AssertionError("\n".join(line for cell in cells for line in cell_lines(cell, replay)))
+        run_file = str(Path(folder, "run.json")) if folder else ""
+        update = session.update_command(options.get("baseline")) if session else _PYTHON.update
+        raise AssertionError(_message(cells, Interface(True, run_file, update)))
 
 
 @taking_for_several(CompareOptions)
@@ -143,4 +155,15 @@ def _run(
         run = run_jobs(jobs, kernels, dtypes, workers=parse_jobs(workers), baseline=known)
     if out is not None:
         Report(run).write(out)
+    if any(finding.file for cell in run.cells for finding in cell.findings):
+        run, inputs = inputs_in(Path(out or _scratch_folder().name), run)
+        write_files(inputs)
     return run
+
+
+@functools.cache
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """For snippets' large inputs, where there is no report. It goes when Python exits."""
+    folder = tempfile.TemporaryDirectory(prefix="softfuzz-")
+    atexit.register(folder.cleanup)
+    return folder

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import re
+import shlex
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -107,6 +108,18 @@ class Session:
         numbered = (f"{self.test} #{number}" for number in itertools.count(2))
         free = itertools.chain([self.test], numbered)
         return next(name for name in free if names.claim(name, target, settings))
+
+    def update_command(self, own_baseline: Any) -> str:
+        """The command that adds the running test's faults to its baseline."""
+        file, _, name = self.test.partition("::")
+        start, words = self.config.invocation_params.dir, ["--softfuzz-update-baseline"]
+        baseline = self.config.option.softfuzz_baseline or own_baseline
+        words += [f"--softfuzz-baseline={baseline}"] * bool(baseline)
+        for option in ("seed", "effort"):
+            value = getattr(self.config.option, f"softfuzz_{option}")
+            words += [f"--softfuzz-{option}={value}"] * bool(value)
+        test = f"{os.path.relpath(self.config.rootpath / file, start)}::{name}"
+        return shlex.join(["pytest", test, *words])
 
     def record(self, run: Run) -> None:
         self.runs.append(run)

@@ -4,10 +4,11 @@ import math
 import textwrap
 from collections.abc import Iterator
 
-from ..core.records import REALISTIC, Cell, Finding
+from ..core.records import Cell, Finding
+from .finding_lines import REAL
 from .text import number
 
-WITHIN = f"within ±{REALISTIC:g}"
+WITHIN = REAL
 UNANSWERED = ("crash", "timeout", "exception", "wrong-output")  # kinds with no value to measure
 LONGEST_INPUT = 44  # characters; the finding itself has all of it
 
@@ -23,7 +24,11 @@ def grounds(cell: Cell) -> str:
         return cell.reason
     if cell.findings:
         return ", ".join(dict.fromkeys(each.cause or each.kind for each in cell.findings))
-    parts = [f"{number(cell.statistics.budget_used, 2)} of the budget"] if cell.groups else []
+    parts = (
+        [f"{number(cell.statistics.budget_used, 2)} of what rounding explains"]
+        if cell.groups
+        else []
+    )
     if cell.inside and cell.dtype in ("float16", "bfloat16"):
         parts.append(f"steps in {cell.inside}")
     return ", ".join(parts)

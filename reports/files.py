@@ -81,7 +81,7 @@ def same_file(one: File, other: File) -> bool:
         return _real(one) == _real(other)
 
 
-def write_files(contents: Mapping[Path, str]) -> None:
+def write_files(contents: Mapping[Path, str | bytes]) -> None:
     """Write every file beside its place, and only then move them all in. Links are followed."""
     texts = {_real(path): text for path, text in contents.items()}
     drafts = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in texts}
@@ -89,7 +89,8 @@ def write_files(contents: Mapping[Path, str]) -> None:
         for path, text in texts.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             drafts[path].touch(0o600 if path.exists() else 0o666)
-            drafts[path].write_text(text, "utf-8", "backslashreplace")
+            content = text.encode(errors="backslashreplace") if isinstance(text, str) else text
+            drafts[path].write_bytes(content)
             if path.exists():  # it stays as private as it was
                 shutil.copymode(path, drafts[path])
         try:

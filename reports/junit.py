@@ -6,13 +6,14 @@ from xml.etree import ElementTree
 
 from ..core.records import Cell, Run
 from . import messages
+from .interface import COMMAND_LINE, Interface
 from .text import printable
 
 # An untested cell is an error, not a skip, since it keeps the gate from passing.
 _ELEMENTS = {"fail": "failure", "untested": "error", "pass": "system-out"}
 
 
-def junit_text(run: Run) -> str:
+def junit_text(run: Run, interface: Interface = COMMAND_LINE) -> str:
     verdicts = [cell.verdict for cell in run.cells]
     suites = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(
@@ -28,10 +29,10 @@ def junit_text(run: Run) -> str:
         names = {"classname": printable(cell.implementation), "name": printable(name)}
         case = ElementTree.SubElement(suite, "testcase", names, time=f"{cell.seconds:.3f}")
         detail = ElementTree.SubElement(case, _ELEMENTS[cell.verdict])
-        lines = messages.cell_lines(cell)
+        lines = messages.cell_lines(cell, interface)
         if cell.settings.limits:
             lines.append(f"Declared limits: {' '.join(cell.settings.limits)}")
-        detail.text = "\n".join(lines)
+        detail.text = "\n".join(lines + messages.accepting_lines([cell], interface))
         if cell.verdict != "pass":
             detail.set("message", printable(messages.verdict_line(cell)))
     ElementTree.indent(suites)

@@ -1,74 +1,20 @@
 """A cell's verdict and findings in words."""
 
-import math
-import shlex
+import json
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 
-from ..core.records import REALISTIC, Cell, Finding, Run
+from ..core.records import Cell, Finding, Run
+from .finding_lines import finding_lines, title
+from .interface import COMMAND_LINE, Interface
 from .text import number, printable, wrapped
 
-
-def title(cell: Cell) -> str:
-    return printable(f"{cell.implementation}  {cell.op}  {cell.dtype}")
+LONGEST_INPUT = 500  # characters, in a line of JSON
 
 
-def evidence_lines(finding: Finding) -> list[str]:
-    """The input, and the output beside the true value."""
-    table = dict(finding.shown)
-    if finding.onset and table:
-        table[next(iter(table))] += f"    ({finding.onset - 1} columns pass)"
-    if finding.got is not None and finding.expected is not None:
-        table[finding.position] = _values(finding.got, finding.expected, finding.allowed)
-    width = max(map(len, table), default=0)
-    lines = [f"{name:{width}}  {text}" for name, text in table.items()]
-    return lines + [f"shrunk from {finding.origin}"] * finding.origin.startswith("row ")
-
-
-def finding_lines(cell: Cell, finding: Finding, replay: str | None = None) -> list[str]:
-    label = "KNOWN" if finding.status == "known" else "FAIL"
-    lines = wrapped(f"{label}  {title(cell)}: {finding.symptom}", hanging="      ")
-    for line in evidence_lines(finding):
-        lines += wrapped(line, "  ", " " * 11)
-    if finding.change:
-        lines += wrapped(f"When the baseline was recorded, {finding.change}.", "  ")
-    for line in (_reach(finding), _triggers(finding), _cause(finding)):
-        lines += wrapped(line, "  ")
-    if cell.passes_with and finding is cell.findings[-1]:
-        lines.append(printable(f"  passes with: {cell.passes_with}"))
-    if replay and finding.status != "known":
-        lines.append(printable(f"  replay: softfuzz replay {shlex.quote(replay)}"))
-    return lines
-
-
-def _reach(finding: Finding) -> str:
-    """Where it starts, and what it does to realistic logits."""
-    parts, error = [], finding.realistic_error
-    if finding.magnitude_onset is not None:
-        parts.append(f"starts at logits of about {number(finding.magnitude_onset, 3)}.")
-    if error is not None:
-        seen = f"at most {number(error, 2)} off" if math.isfinite(error) else "an output is lost"
-        parts.append(f"Within ±{REALISTIC:g}: {seen}.")
-    return " ".join(parts)
-
-
-def _triggers(finding: Finding) -> str:
-    return f"goes away when {', or when '.join(finding.triggers)}." if finding.triggers else ""
-
-
-def _cause(finding: Finding) -> str:
-    if not finding.cause:
-        return finding.remedy
-    where = f", on rows of up to {finding.longest}" if finding.longest else ""
-    return f"likely cause: {finding.cause}{where}. {finding.remedy}"
-
-
-def _values(got: float, true: float, allowed: float | None) -> str:
-    """With enough digits to show the difference."""
-    digits = 6
-    if math.isfinite(got - true) and got != true and true:
-        digits = min(17, max(6, math.ceil(math.log10(abs(true)) - math.log10(abs(got - true))) + 2))
-    text = f"{got:.{digits}g}    true {true:.{digits}g}".replace("nan", "NaN")
-    return f"{text}    allowed ±{allowed:.2g}" if allowed and math.isfinite(true) else text
+def _news(cell: Cell) -> list[Finding]:
+    return [each for each in cell.findings if each.status != "known"]
 
 
 def verdict_line(cell: Cell) -> str:
@@ -76,15 +22,19 @@ def verdict_line(cell: Cell) -> str:
     if cell.verdict == "untested":
         return f"UNTESTED  {title(cell)}: {cell.reason}"
     if cell.findings:
-        causes = ", ".join(finding.cause or finding.kind for finding in cell.findings)
+        shown = _news(cell) or cell.findings
+        causes = ", ".join(finding.cause or finding.kind for finding in shown)
         return f"{'FAIL' if cell.verdict == 'fail' else 'KNOWN'}  {title(cell)}: {causes}"
     statistics = cell.statistics
     if not statistics.elements:
         return f"PASS  {title(cell)}"
     used = number(statistics.budget_used, 2)
     half = cell.inside and cell.dtype in ("float16", "bfloat16")
-    steps = f", steps in {cell.inside}" if half else ""
-    return f"PASS  {title(cell)}: {statistics.elements:,} logits, {used} of the budget{steps}"
+    steps = f", and it works in {cell.inside}" if half else ""
+    return (
+        f"PASS  {title(cell)}: {statistics.elements:,} values; the worst error is {used} of what "
+        f"rounding can explain{steps}"
+    )
 
 
 def _fixed_lines(cell: Cell) -> list[str]:
@@ -92,16 +42,41 @@ def _fixed_lines(cell: Cell) -> list[str]:
     return [part for line in lines for part in wrapped(line, hanging="      ")]
 
 
-def _note_lines(cell: Cell) -> list[str]:
-    return [line for note in cell.notes for line in wrapped(note, "  ")]
+def _note_lines(cell: Cell, interface: Interface) -> list[str]:
+    return [line for note in cell.notes for line in wrapped(interface.spelled(note), "  ")]
 
 
-def cell_lines(cell: Cell, replay: str | None = None) -> list[str]:
-    lines = [line for finding in cell.findings for line in finding_lines(cell, finding, replay)]
-    lines = lines or wrapped(verdict_line(cell), hanging="      ")
-    if cell.findings and cell.verdict == "untested":
-        lines += wrapped(verdict_line(cell), hanging="      ")
-    return lines + _note_lines(cell) + _fixed_lines(cell)
+def cell_lines(cell: Cell, interface: Interface = COMMAND_LINE) -> list[str]:
+    """A fault that the baseline knows gets at most one line. The report has the rest."""
+    lines = [line for each in _news(cell) for line in finding_lines(cell, each, interface)]
+    if not lines or cell.verdict == "untested":
+        spelled = replace(cell, reason=interface.spelled(cell.reason))
+        lines += wrapped(verdict_line(spelled), hanging="      ")
+    return lines + _note_lines(cell, interface) + _fixed_lines(cell)
+
+
+def accepting_lines(cells: Sequence[Cell], interface: Interface) -> list[str]:
+    """The last line of a failure under a baseline."""
+    if not interface.update or not any(cell.gated and _news(cell) for cell in cells):
+        return []
+    return [printable(f"To accept what is new, and fix nothing: {interface.update}")]
+
+
+def json_line(cell: Cell) -> str:
+    finding = next(iter(_news(cell)), None)
+    fields = {
+        "target": cell.implementation,
+        "op": cell.op,
+        "dtype": cell.dtype,
+        "verdict": cell.verdict,
+        "cause": finding and finding.cause,
+        "remedy": (finding and finding.remedy) or None,
+        "message": f"{finding.symptom}. {finding.mistake}".strip() if finding else cell.reason,
+    }
+    if finding and len(finding.input_text) <= LONGEST_INPUT and "..." not in finding.input_text:
+        fields["input"] = finding.input_text
+    more = {"line": finding and finding.line, "passes_with": cell.passes_with}
+    return json.dumps(fields | {name: value for name, value in more.items() if value})
 
 
 def limits(run: Run) -> list[str]:
@@ -144,5 +119,5 @@ def brief_lines(run: Run) -> list[str]:
     lines = []
     for cell in run.cells:
         lines += wrapped(verdict_line(cell), hanging="      ")
-        lines += _note_lines(cell) + _fixed_lines(cell)
+        lines += _note_lines(cell, COMMAND_LINE) + _fixed_lines(cell)
     return lines + closing_lines(run)

@@ -9,6 +9,7 @@ import jinja2
 from ..core.records import Cell, Run
 from ..core.settings import LIMITS, OPTIONS, WHAT
 from . import answers, charts, grouping, messages, text
+from .finding_lines import finding_lines, parts
 from .tables import TABLES
 
 # The settings that change what a verdict means. An op and a dtype are shown with each cell.
@@ -35,6 +36,8 @@ def _environment() -> jinja2.Environment:
         "answers": answers,
         "charts": charts,
         "messages": messages,
+        "finding_lines": finding_lines,
+        "parts": parts,
         "tables": TABLES,
     }
     return environment

@@ -11,7 +11,9 @@ from ..core.errors import UsageError
 from ..core.records import Run
 from . import pages, storage, terminal
 from .files import File, check_outputs, same_file, write_files
+from .interface import COMMAND_LINE, Interface
 from .junit import junit_text
+from .snippets import inputs_in
 from .tables import TABLES
 
 if TYPE_CHECKING:
@@ -50,18 +52,19 @@ class Report:
     def write(self, folder: File, *, keep: File | None = None) -> None:
         """The tables as CSV, report.md, report.html and run.json; unless that is `keep`."""
         check_outputs(folder, reads=self._inputs())
-        contents = {f"{name}.csv": table.csv(self.run) for name, table in TABLES.items()} | {
-            "report.md": pages.render("report.md", self.run),
-            "report.html": pages.render("report.html", self.run),
-            "run.json": storage.run_text(self.run),
+        run, inputs = inputs_in(Path(folder), self.run)
+        contents = {f"{name}.csv": table.csv(run) for name, table in TABLES.items()} | {
+            "report.md": pages.render("report.md", run),
+            "report.html": pages.render("report.html", run),
+            "run.json": storage.run_text(run),
         }
         if keep is not None and same_file(keep, Path(folder, "run.json")):
             del contents["run.json"]
-        write_files({Path(folder, name): text for name, text in contents.items()})
+        write_files({**inputs, **{Path(folder, name): text for name, text in contents.items()}})
 
-    def write_junit(self, path: File) -> None:
+    def write_junit(self, path: File, interface: Interface = COMMAND_LINE) -> None:
         check_outputs(junit=path, reads=self._inputs())
-        write_files({Path(path): junit_text(self.run)})
+        write_files({Path(path): junit_text(self.run, interface)})
 
     def _inputs(self) -> set[str | None]:
         return {cell.settings.inputs for cell in self.run.cells}

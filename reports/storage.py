@@ -18,7 +18,7 @@ from ..core.records import KINDS, VALUES, Finding, Known, Reproducer, Run
 from ..core.settings import Settings, parse_settings
 from .files import File
 
-FORMAT_VERSION = 2  # of both files
+FORMAT_VERSIONS = {"run": 3, "baseline": 2}
 
 
 def run_text(run: Run) -> str:
@@ -46,6 +46,8 @@ def parse_run(text: str | bytes, source: object) -> Run:
             choose("dtype", cell.dtype, FORMATS)
             for finding in cell.findings:
                 _check_fault(finding)
+                if not re.fullmatch(r"(input-[0-9a-f]+\.npz)?", finding.file):
+                    raise ValueError(f"{finding.file[:60]!r} stands where an input's file should")
         return run
 
     return _parse(text, source, "run", build)  # type: ignore[no-any-return]
@@ -74,7 +76,7 @@ def _by_cell(faults: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _head(what: str) -> dict[str, Any]:
-    return {"format": f"softfuzz {what}", "format_version": FORMAT_VERSION}
+    return {"format": f"softfuzz {what}", "format_version": FORMAT_VERSIONS[what]}
 
 
 def _read(path: File) -> bytes:
@@ -89,7 +91,7 @@ def _parse(text: str | bytes, source: object, what: str, build: Callable[[Any], 
         document = json.loads(text)
         if not isinstance(document, dict) or document.get("format") != _head(what)["format"]:
             problem = f"is not a softfuzz {what} file"
-        elif (version := _decode(int, document["format_version"])) > FORMAT_VERSION:
+        elif (version := _decode(int, document["format_version"])) > FORMAT_VERSIONS[what]:
             problem = f"has format version {version}, from a newer softfuzz; upgrade to read it"
         else:
             return build(document)

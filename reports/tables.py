@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _STATISTICS = tuple(field.name for field in fields(Statistics))
 _FINDING = ("got", "expected", "allowed", "budget_used", "worst_budget_used", "onset")
+_BLAME = ("mistake", "step", "line")
 _REACH = ("magnitude_onset", "realistic_error")
 _NULLABLE = dict.fromkeys(("length_onset", "onset"), "Int64") | dict.fromkeys(
     ("overflow_onset", "underflow_onset", *_REACH, *_FINDING[:-1]), "float64"
@@ -101,14 +102,14 @@ TABLES = {
     "findings": Table(
         (
             *("kind", "cause", "status", "input", "position", *_FINDING),
-            *("symptom", "remedy", "origin", "triggers", *_REACH),
+            *("symptom", "remedy", "origin", "triggers", *_REACH, *_BLAME),
         ),
         lambda cell: (
             (
                 *(f.kind, f.cause, f.status, f.input_text, f.position),
                 *(getattr(f, name) for name in _FINDING),
                 *(f.symptom, f.remedy, f.origin, "; ".join(f.triggers)),
-                *(getattr(f, name) for name in _REACH),
+                *(getattr(f, name) for name in (*_REACH, *_BLAME)),
             )
             for f in cell.findings
         ),

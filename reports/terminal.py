@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ..core.records import Cell, Run
 from . import grouping, messages
+from .finding_lines import finding_lines, title
 from .text import WIDTH, number, printable, wrapped
 
 
@@ -18,7 +19,7 @@ def comparison_lines(run: Run) -> list[str]:
             lines += _table(("onsets", "dtype", "overflow", "underflow", "length"), onsets, left=2)
     common = [note for note in run.cells[0].notes if all(note in c.notes for c in run.cells)]
     for fault in grouping.faults(run):  # the report has its reproducer in every dtype
-        lines += messages.finding_lines(*fault.example)
+        lines += finding_lines(*fault.example)
         if fault.other_dtypes:
             lines.append(f"  also in {', '.join(fault.other_dtypes)}")
     for cell in run.cells:
@@ -26,7 +27,7 @@ def comparison_lines(run: Run) -> list[str]:
             lines += wrapped(messages.verdict_line(cell), hanging="      ")
         for note in cell.notes:
             if note not in common:
-                lines += wrapped(f"{messages.title(cell)}: {note}")
+                lines += wrapped(f"{title(cell)}: {note}")
     lines += [line for note in common for line in wrapped(note)]
     return [
         *lines,

@@ -14,7 +14,7 @@ from ..core.dtypes import Array, is_float, wide
 from ..core.records import VALUES, Region
 from ..inputs.case import Case
 from ..search.space import Space
-from ..search.trial import PLAIN, VALUE_KINDS, gross
+from ..search.trial import PLAIN, VALUE_KINDS
 
 # The steps along each measure. Whatever lies under the third is taken as ordinary.
 LENGTHS = (0, 17, 65, 257, 1025, 4097, 16385, 65537, 262145)
@@ -115,7 +115,7 @@ def regions_of(space: Space, kind: str, case: Case, used: Array, by_row: bool) -
     table = table[: len(used)] if by_row else np.r_[table[:, :-1].min(axis=0), special.any()][None]
     with np.errstate(all="ignore"):
         most = GROWTH ** (np.ceil(np.log10(used)) + 1.0)
-    table = np.column_stack([table, np.where(most > gross(space.format), np.inf, most)])[used > 0]
+    table = np.column_stack([table, np.where(most > space.format.gross, np.inf, most)])[used > 0]
     n = int(_step_below(np.array(case.n), LENGTHS))
     return {
         Region(family(kind), n, high, low, gap, bool(special), bool(case.strides), budgets)

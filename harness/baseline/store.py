@@ -17,6 +17,7 @@ from .upgrade import upgraded
 @dataclass(frozen=True)
 class Baseline:
     entries: tuple[Known, ...] = ()
+    given: bool = False
     updating: bool = False  # this run will update it, so that its search must be recorded
 
     def of(self, cell: Known) -> list[Known]:
@@ -33,7 +34,7 @@ def open_baseline(path: File | None, update: bool) -> Baseline:
         check_writable(Path(os.path.realpath(path)).parent)
     elif not os.path.exists(path):
         raise UsageError(f"There is no baseline {path}. Record one with --update-baseline.")
-    return Baseline(storage.read_baseline(path) if os.path.exists(path) else (), update)
+    return Baseline(storage.read_baseline(path) if os.path.exists(path) else (), True, update)
 
 
 def update_baseline(path: File, cells: Sequence[Cell]) -> int:

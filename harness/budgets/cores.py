@@ -41,6 +41,10 @@ class Core:
     skips_zeros: bool = True  # a weight or cotangent of 0 silences that log's infinity
     absorbed: Change | None = None  # if given, log p is x less what this makes of the logsumexp
     squared_total: Change | None = None  # if given, the gradient divides by what this makes of it
+    stores_output: bool = (
+        False  # the gradient's Σ p·g is from the forward pass, as in flash kernels
+    )
+    recomputes: bool = False  # the gradient of log p divides again, and does not take exp(log p)
 
     def evaluate(self, step: Step, operands: Sequence[Array]) -> Any:
         """Any step of a program, with the family and the sums done in this core's way."""
@@ -84,7 +88,9 @@ class Core:
 
     def softmax_backward(self, x: Array, g: Array) -> Array:
         p = self.softmax(x)
-        mean = self.work(self.other_sums(self.work(p * g)))
+        mean = self.work(
+            self.other_sums(self.work((SOUND.softmax(x) if self.stores_output else p) * g))
+        )
         if self.squared_total:
             square = self._parts(x)[-1] ** 2
             mean = mean * square / self.squared_total(square)
@@ -92,8 +98,12 @@ class Core:
 
     def log_softmax_backward(self, x: Array, g: Array) -> Array:
         if self.before_log is None:
-            # A backward pass has only the rounded log p to work from.
-            p = self.probability(self.work(self.exp(self._log_p(x))))
+            # As a rule, a backward pass has only the rounded log p to work from.
+            p = (
+                self.softmax(x)
+                if self.recomputes
+                else self.probability(self.work(self.exp(self._log_p(x))))
+            )
             return self.work(g - self.work(p * self.work(self.other_sums(g))))
         logged = self.before_log(self.softmax(x))
         slope = np.where(logged == self.before_log(np.zeros(())), 0, 1) / logged

@@ -67,7 +67,7 @@ def _log_softmax(x: Bounded) -> Bounded:
     return logits.step(x.shape, result, functools.partial(backward.log_softmax, logits), inner)
 
 
-def surprisal(x: Bounded, labels: Array) -> Bounded:
+def negative_log_likelihood(x: Bounded, labels: Array) -> Bounded:
     """−log p at each row's label: the cross-entropy."""
     if x.arithmetic.recording:
         return -moves.take(_log_softmax(x), labels)

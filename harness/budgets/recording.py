@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import os
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
 from ..core import program
+from ..core.origins import origin_of
 from ..core.program import Kind, Step
 from . import bounded
 
@@ -19,6 +22,8 @@ Rule = TypeVar("Rule", bound=Callable[..., "Bounded"])
 # Takes a rule's arguments, with a step in the place of each array of the formula.
 MakeStep = Callable[..., Step]
 DTYPE = "float64"  # a formula has no casts, so no step is written narrower than its kernel
+_FOLDER = os.path.dirname(__file__)
+_REVERSE = os.path.join(_FOLDER, "reverse.py")
 
 
 def recorded(make: MakeStep) -> Callable[[Rule], Rule]:
@@ -33,6 +38,7 @@ def recorded(make: MakeStep) -> Callable[[Rule], Rule]:
             step = make(
                 *(x.step if isinstance(x, bounded.Bounded) else x for x in given), **options
             )
+            _stamp(step)
             if any(each.tracked for each in arrays):
                 result = rule(*given, **options)
             else:
@@ -45,6 +51,16 @@ def recorded(make: MakeStep) -> Callable[[Rule], Rule]:
         return cast(Rule, apply)
 
     return decorate
+
+
+def _stamp(step: Step) -> None:
+    """With the formula's expression. A step of a gradient is stamped by `reverse.gradient`."""
+    frame: Any = sys._getframe()
+    while (file := frame.f_code.co_filename).startswith(_FOLDER):
+        if file == _REVERSE:
+            return
+        frame = frame.f_back
+    program.stamp(step, origin_of(file, frame.f_code, frame.f_lasti))
 
 
 def pointwise(name: str, kind: Kind, function: Callable[..., Any]) -> Callable[[Rule], Rule]:

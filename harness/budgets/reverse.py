@@ -1,9 +1,12 @@
 """Reverse mode, in the same arithmetic, so that a gradient has a budget too."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from ..core.origins import Origin
+from ..core.program import stamp
 from . import steps
 from .bounded import Bounded, Shape
 
@@ -36,6 +39,9 @@ def gradient(
             g = gradients.pop(serial)
             for source, back in node.sources:
                 add(source, _summed_to(back(g), source.shape))
+                if node.arithmetic.recording:
+                    origin = replace(node.step.origin or Origin(), backward=True)
+                    stamp(gradients[source.serial].step, origin)
         # The tape is spent, and its cycles would hold large arrays until the next collection.
         node.sources, node.shared = [], {}
     return [gradients.get(x.serial, x.arithmetic.exact(np.zeros(x.shape))) for x in inputs]

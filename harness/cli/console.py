@@ -17,12 +17,12 @@ _COLOURS = {
 }
 
 
-def show(lines: Iterable[str]) -> None:
+def show(lines: Iterable[str], err: bool = False) -> None:
     def colour(word: re.Match[str]) -> str:
         return typer.style(word[0], fg=_COLOURS[word[0].upper()], bold=True)
 
     for line in lines:
-        _echo(re.sub(rf"^({'|'.join(_COLOURS)})\b|(?<=  )(pass|fail)(?=  )", colour, line))
+        _echo(re.sub(rf"^({'|'.join(_COLOURS)})\b|(?<=  )(pass|fail)(?=  )", colour, line), err)
 
 
 def warn(text: str) -> None:

@@ -12,7 +12,7 @@ import typer
 
 from .. import __version__
 from ..core.errors import SoftfuzzError
-from ..core.readers import TEXT
+from ..core.readers import SWITCH, TEXT
 from ..core.settings import FILES, CheckOptions, CompareOptions, Option, flag, options_of
 from .console import show, warn
 from .help import TopicalCommand
@@ -28,9 +28,10 @@ app = typer.Typer(
 _OPTIONS = options_of(CheckOptions) | {
     "out": Option(FILES, TEXT, "DIR", f"The report's folder.  [default: {DEFAULT_OUT}]"),
     "junit": Option(FILES, TEXT, "FILE", "Also write JUnit XML."),
+    "json": Option(FILES, SWITCH, None, "Print one line of JSON for each cell, as it ends."),
     "target": Option(FILES, TEXT, "TARGET", "Run this in place of the saved target."),
 }
-_SEARCH = [*options_of(CompareOptions), "junit"]
+_SEARCH = [*options_of(CompareOptions), "junit", "json"]
 _CALL = (
     "op",
     "params",

@@ -1,7 +1,10 @@
 """`softfuzz check` and `softfuzz compare`."""
 
+import functools
 import importlib
 import os
+import shlex
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ from ..implementations.builtin import builtins_for
 from ..implementations.isolation import Kernels
 from ..reports import messages, terminal
 from ..reports.files import check_outputs, write_files
+from ..reports.interface import Interface
 from ..reports.junit import unfinished_junit_text
 from ..reports.report import Report
 from ..reports.text import printable, wrapped
@@ -41,13 +45,15 @@ def check(targets: Sequence[str], options: dict[str, Any], default_out: str) -> 
     replay = os.path.join(out, "run.json")
     replay = replay if os.getcwd() == start else os.path.relpath(replay, start)
     known = open_baseline(baseline, updating)
-    run = _run(
-        jobs, CHECK_DTYPES, options, out, lambda cell: messages.cell_lines(cell, replay), known
-    )
+    update = shlex.join(["softfuzz", *sys.argv[1:], "--update-baseline"]) * (not updating)
+    interface = Interface(run_file=replay, update=update)
+    describe = functools.partial(messages.cell_lines, interface=interface)
+    run = _run(jobs, CHECK_DTYPES, options, out, describe, known)
     lines = messages.closing_lines(run)
     # The files come first, as a pager may hold the output up; but it is shown even if they fail.
     try:
-        lines.append(_write(run, out, options.get("junit"), os.path.dirname(replay)))
+        lines.append(_write(run, out, options.get("junit"), os.path.dirname(replay), interface))
+        lines += messages.accepting_lines(run.cells, interface)
         if not (baseline and updating):
             return run.exit_status
         untested = [cell for cell in run.cells if cell.verdict == "untested"]
@@ -56,7 +62,7 @@ def check(targets: Sequence[str], options: dict[str, Any], default_out: str) -> 
         lines.append(f"Recorded {update_baseline(baseline, run.cells)} known faults in {baseline}.")
         return 2 if untested else 0
     finally:
-        show(lines)
+        show(lines, err=options.get("json", False))
 
 
 def compare(targets: Sequence[str], options: dict[str, Any], default_out: str) -> int:
@@ -67,14 +73,18 @@ def compare(targets: Sequence[str], options: dict[str, Any], default_out: str) -
     run = _run(_jobs(targets, options), tuple(FORMATS), options, out, _verdict_lines)
     lines = ["", *terminal.comparison_lines(run)]
     try:
-        lines.append(_write(run, out, options.get("junit"), out))
+        lines.append(_write(run, out, options.get("junit"), out, Interface()))
     finally:
-        show(lines)
+        show(lines, err=options.get("json", False))
     return 2 if all(cell.verdict == "untested" for cell in run.cells) else 0
 
 
 def _verdict_lines(cell: Cell) -> list[str]:
     return wrapped(messages.verdict_line(cell), hanging="      ")
+
+
+def _json_lines(cell: Cell) -> list[str]:
+    return [messages.json_line(cell)]
 
 
 def _settings(options: dict[str, Any]) -> dict[str, Any]:
@@ -107,6 +117,8 @@ def _run(
     if junit := options.get("junit"):  # however this run ends, the last one's pass must not stay
         write_files({Path(junit): unfinished_junit_text()})
     shown: list[Cell] = []
+    if as_json := options.get("json", False):
+        describe = _json_lines
 
     def on_cell(cell: Cell) -> None:
         shown.append(cell)
@@ -135,16 +147,16 @@ def _run(
             interrupted = stop.run
     # No report is written, so the last whole report stays.
     rest = (cell for cell in interrupted.cells if not any(cell is each for each in shown))
-    show(line for cell in rest for line in messages.cell_lines(cell))
-    show(["", "Interrupted; this is what was found so far."])
+    show(line for cell in rest for line in (describe if as_json else messages.cell_lines)(cell))
+    show(["", "Interrupted; this is what was found so far."], err=as_json)
     raise SystemExit(INTERRUPTED_STATUS)
 
 
-def _write(run: Run, out: str, junit: str | None, seen_as: str) -> str:
+def _write(run: Run, out: str, junit: str | None, seen_as: str, interface: Interface) -> str:
     """Returns the line that says where the report is, as `seen_as` from where the user is."""
     report = Report(run)
     report.write(out)
     if junit:
-        report.write_junit(junit)
+        report.write_junit(junit, interface)
     report.add_to_github_summary()
     return printable(f"Report: {os.path.join(seen_as, 'report.html')}")

@@ -47,6 +47,11 @@ class Format:
         return self.tiny * (2 * self.unit)
 
     @property
+    def gross(self) -> float:
+        """The share of budget at which an error is over about 10%: a mistake, and no rounding."""
+        return 0.01 / self.unit
+
+    @property
     def accumulator(self) -> "Format":
         """The narrowest format in which a sound kernel keeps its sums."""
         return FORMATS["float32"] if self.precision < 24 else self
@@ -123,3 +128,14 @@ def floats_as(array: Array, dtype: DTypeLike) -> Array:
     if array.dtype == dtype or array.dtype.kind in "iub":
         return array
     return array.astype(np.result_type(dtype, 1j) if array.dtype.kind == "c" else dtype)
+
+
+def collapsed(array: Array) -> tuple[Array, list[list[int]]]:
+    """The array without entries that repeat the one before, and each axis's counts of them."""
+    counts = []
+    for axis, length in enumerate(array.shape):
+        patterns = bits(np.moveaxis(array, axis, 0)).reshape(length, -1)
+        starts = np.flatnonzero(np.r_[True, (patterns[1:] != patterns[:-1]).any(axis=1)])
+        counts.append(np.diff(starts, append=length).tolist())
+        array = array.take(starts, axis) if len(starts) < length else array
+    return array, counts

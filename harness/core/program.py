@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from .dtypes import FORMATS, Array, floats_as
+from .origins import Origin
 from .signatures import Shape
 
 
@@ -36,15 +37,6 @@ class Kind(enum.Enum):
 
 EXACT_KINDS = (Kind.GIVEN, Kind.VIEW, Kind.MOVE)
 _serials = itertools.count()
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a step was written."""
-
-    file: str = ""
-    line: int = 0
-    backward: bool = False  # it belongs to the gradient of that line
 
 
 @dataclass(eq=False, repr=False)

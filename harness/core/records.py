@@ -96,6 +96,11 @@ class Finding:
     realistic: bool = False  # it was seen to fail on realistic logits
     longest: int | None = None  # the greatest failing length, if longer rows pass
     hints: tuple[str, ...] = ()  # options that name the other function which the kernel computes
+    ordinary: bool | None = None  # whether it fails on random normal values of that shape too
+    mistake: str = ""  # a sentence on the changed step that gives what the kernel gave
+    step: str = ""  # that step's expression in the reference, or in the op's formula
+    line: str = ""  # where the reference has it, as file:line
+    file: str = ""  # the .npz from which the snippet loads a large input
 
     @property
     def input_text(self) -> str:
@@ -227,6 +232,7 @@ class Cell:
     passes_with: str = ""  # options under which it would pass
     realistic_error: float | None = None  # the largest absolute error on realistic logits
     recorded: Known | None = None  # its new entry, in a run that updates a baseline
+    gated: bool = False  # it was run with a baseline
     baseline_untested: bool = False  # some of the old entries' reproducers could not be run
 
 

@@ -27,7 +27,7 @@ class Signature:
     others: Mapping[str, Axes] = field(default_factory=dict)
     # Under --like: the shape in which the kernel gets its rows of logits,
     shape: Shape = ()
-    # the lengths of the axes that only its outputs have,
+    # the lengths of its axes in the examples,
     lengths: Mapping[str, int] = field(default_factory=dict)
     # and, by their places in the call, Python for the arguments that are no arrays.
     literals: Mapping[int, str] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class Signature:
 
     def sizes(self, shapes: Sequence[Shape]) -> dict[str, Shape]:
         """The size of each named axis. Raises ValueError if the shapes do not fit together."""
-        sizes: dict[str, Shape] = {axis: (length,) for axis, length in self.lengths.items()}
+        sizes: dict[str, Shape] = {}
         for shape, axes in zip(shapes, self.takes.values(), strict=True):
             found: list[Shape] = [(size,) for size in shape]
             if axes and axes[0] in LEADING:
@@ -70,7 +70,7 @@ class Signature:
             for axis, size in zip(axes, found, strict=True):
                 if sizes.setdefault(axis, size) != size:
                     raise ValueError(axis)
-        return sizes
+        return {axis: (length,) for axis, length in self.lengths.items()} | sizes
 
     def shapes(self, shapes: Sequence[Shape]) -> tuple[Shape, ...]:
         """The shapes of the outputs, from those of the arguments."""

@@ -47,14 +47,19 @@ class ExampleRole(Role):
 
     def fit(self, format: Format, array: Array) -> Array:
         """An example's own infinities are masks, which stay."""
-        example = wide(self.example)
+        example = wide(self._example_for(array))
         within = self.within(self.format(format), wide(array))
         if self.unused is not None:
-            within = np.where(self.unused & np.isnan(array), np.nan, within)
+            unused = self.unused if self.unused.shape == array.shape else True
+            within = np.where(unused & np.isnan(array), np.nan, within)
         return self.rounded(format, np.where(np.isinf(example), example, within))
 
     def within(self, format: Format, values: Array) -> Array:
         return np.nan_to_num(values)
+
+    def _example_for(self, array: Array) -> Array:
+        """An array that the shrinker has cut is its own example."""
+        return self.example if array.shape == self.example.shape else array
 
 
 class Held(ExampleRole):
@@ -66,7 +71,9 @@ class Held(ExampleRole):
         return super().rounded(tested, values) if is_float(self.example) else values
 
     def fit(self, format: Format, array: Array) -> Array:
-        return self.rounded(format, self.example)
+        if array.shape == self.example.shape and is_float(array):
+            return self.rounded(format, self.example)
+        return array
 
 
 class Ones(Held):

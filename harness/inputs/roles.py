@@ -58,7 +58,9 @@ class Role:
     def cut(self, array: Array, axis: str, kept: Array) -> Array:
         if axis == "heads" and "query_heads" in self.axes:
             axis, kept = "query_heads", np.ravel(kept[:, None] * self.group + np.arange(self.group))
-        return array.take(kept, self.axes.index(axis)) if axis in self.axes else array
+        for position in (at for at, name in enumerate(self.axes) if name == axis):
+            array = array.take(kept, position)
+        return array
 
     def simpler(self, array: Array) -> Iterator[Array]:
         """Candidates for the shrinker, beyond the rounding that it gives any float."""

@@ -18,6 +18,7 @@ from ..core.program import Kind, Opaque, Program, Step
 from ..core.settings import OPTIONS
 from ..implementations.outputs import as_array
 from ..references import formula_recorder
+from ..references.examples import argument_names
 from ..references.loading import load_reference
 from ..references.noise import noise_of
 from ..references.pieces import LARGE, in_pieces, rows_of
@@ -76,16 +77,22 @@ def assert_close(
     mismatches = _compared(found, arguments, record, results, precision)
     if all(each.barely_failed or not each.failed for each in mismatches):
         _excuse_its_own(found, arguments, results, mismatches)
-    if grad and not any(each.failed for each in mismatches):
+    names = argument_names(found.call, len(arguments))
+    failure = _failure(found, arguments, names, record, results, mismatches, precision)
+    if grad and not failure:
         from .gradients import gradients
 
         values = {at: result.value for at, result in results.items()}
         backward, given, named = gradients(found, arguments, values, len(shapes_of(record)))
         results = {at: Result(*pair) for at, pair in enumerate(named.items())}
-        mismatches += _compared(backward, given, backward.record(given)[1], results, precision)
-    if failures := [each.failure() for each in mismatches if each.failed]:
+        steps_back = backward.record(given)[1]
+        more = _compared(backward, given, steps_back, results, precision)
+        names += ["grad_output"] * (len(given) - len(names))
+        failure = _failure(backward, given, names, steps_back, results, more, precision)
+        mismatches += more
+    if failure:
         found.check_repeatable(arguments, record)
-        raise AssertionError("\n".join(failures))
+        raise AssertionError(failure)
     blind = [each for each in mismatches if each.is_blind]
     if len(blind) < len(mismatches):  # beside another result, one may truly be zero
         blind = [each for each in blind if not each.is_zero]
@@ -94,6 +101,31 @@ def assert_close(
     for each in mismatches:
         if each.untested and not each.is_zero:
             warnings.warn(each.left_untested(), stacklevel=2)
+
+
+def _failure(
+    reference: Reference,
+    arguments: Sequence[Any],
+    names: Sequence[str],
+    record: Program | Opaque,
+    results: Mapping[int, Result],
+    mismatches: Sequence[Mismatch],
+    precision: Precision,
+) -> str:
+    """What is wrong, and why if that can be told. Empty if nothing is."""
+    lines = [each.failure() for each in mismatches if each.failed]
+    if lines and isinstance(record, Program):
+        from .blaming import blamed
+
+        got = {at: as_array(result.value) for at, result in results.items()}
+        by_place = dict(zip(results, mismatches, strict=True))
+        # Whatever becomes of the diagnosis, the failure stands.
+        with np.errstate(all="ignore"), contextlib.suppress(Exception):
+            if suspect := blamed(reference, arguments, names, record, got, by_place, precision):
+                words = suspect.in_words()
+                lines.append(f"  likely cause: {words['cause']}. {words['mistake']}")
+                lines.append(f"  to fix it: {words['remedy']}")
+    return "\n".join(lines)
 
 
 def _excuse_its_own(

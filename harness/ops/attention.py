@@ -84,7 +84,7 @@ def _attention(
     _, heads, keys, _ = k.shape
     # The query heads of a group get an axis of their own, along which k and v broadcast.
     grouped = (batch, heads, query_heads // heads, queries)
-    q = q.reshape((*grouped, d))
+    every_q = q.reshape((*grouped, d))
     k, v = (each.reshape((batch, heads, 1, *each.shape[2:])) for each in (k, v))
     biases = [] if added is None else [added.reshape((*grouped, keys))]
     if causal:
@@ -93,12 +93,12 @@ def _attention(
     factor = scale or q.arithmetic.constant(tier(np.array(float(d))).sqrt().reciprocal())
 
     def outputs(rows: slice) -> Bounded:
-        whole = rows.stop - rows.start >= queries
-        scores = (q if whole else q[..., rows, :]) @ k.mT * factor
+        q = every_q if rows.stop - rows.start >= queries else every_q[..., rows, :]
+        scores = q @ k.mT * factor
         if softcap:
             scores = capped(scores, softcap)
-        for bias in biases:
-            scores = scores + _as_bias(bias[..., rows, :])
+        for mask in (_as_bias(each[..., rows, :]) for each in biases):
+            scores = scores + mask
         p = f.softmax(scores)
         return _with_a_stored_output(p @ v, scores, p)
 

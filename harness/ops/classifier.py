@@ -6,7 +6,7 @@ import numpy as np
 
 from ..budgets import vocabulary as f
 from ..budgets.bounded import Bounded
-from ..budgets.family import surprisal
+from ..budgets.family import negative_log_likelihood
 from ..budgets.reverse import gradient
 from ..core.dtypes import Array, Format, wide
 from ..inputs.case import Case
@@ -83,5 +83,5 @@ def _features(rows: int, n: int) -> int:
 )
 def linear_classifier(X: Bounded, W: Bounded, labels: Array) -> tuple[Bounded, Bounded]:
     W = W.tracking()
-    loss = f.mean(surprisal(X @ W, labels))
+    loss = f.mean(negative_log_likelihood(X @ W, labels))
     return loss, *gradient([loss], [W.arithmetic.lift(1.0)], [W])  # type: ignore[return-value]

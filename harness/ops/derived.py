@@ -11,7 +11,7 @@ from ..budgets.precision import Precision
 from ..budgets.reverse import gradient
 from ..budgets.vocabulary import tanh
 from ..core.dtypes import Array
-from ..core.program import Origin, Program, stamp
+from ..core.program import Program
 from ..inputs.case import Case
 from ..oracle.plain import Plain
 
@@ -64,20 +64,16 @@ def gradients(
     arithmetic = outputs[0].arithmetic
     cotangents = [g.reshape(y.shape) for y, g in zip(outputs, cotangents, strict=True)]
     if arithmetic.recording:
-        for output in outputs:
-            stamp(output.step, Origin())
-    elif arithmetic.ieee:
+        return gradient(outputs, cotangents, inputs)
+    if arithmetic.ieee:
         outside = (np.isinf(y.slack) | np.isnan(y.value.rough) for y in outputs)
         pairs = zip(cotangents, outside, strict=True)
         cotangents = [
             g.allowing(np.where(free, np.inf, 0)) if free.any() else g for g, free in pairs
         ]
     found = gradient(outputs, cotangents, inputs)
-    if arithmetic.recording:
-        for each in found:
-            stamp(each.step, Origin(backward=True))
     # The single steps see to their own rows.
-    elif (
+    if (
         by_rows
         and not arithmetic.ieee
         and not outputs[0].claim

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..budgets import vocabulary as f
 from ..budgets.bounded import Bounded
-from ..budgets.family import surprisal
+from ..budgets.family import negative_log_likelihood
 from ..core.dtypes import Array, Format, wide
 from ..inputs.case import Case
 from ..inputs.roles import Labels, Targets, counted, winner
@@ -21,12 +21,13 @@ def _losses(
     x: Bounded, labels: Array, label_smoothing: float, ignore_index: int | None, z_loss: float
 ) -> Bounded:
     kept = counted(labels, ignore_index)
-    losses = surprisal(x, np.where(kept, labels, 0))
+    labels = np.where(kept, labels, 0)
+    losses = negative_log_likelihood(x, labels)
     if label_smoothing:
         losses = (1 - label_smoothing) * losses - label_smoothing * f.mean(f.log_softmax(x))
     if z_loss:
-        normaliser = f.logsumexp(x)
-        losses = losses + z_loss * (normaliser * normaliser)
+        log_z = f.logsumexp(x)
+        losses = losses + z_loss * (log_z * log_z)
     return losses if kept.all() else f.where(kept, losses, 0.0)
 
 

@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -130,10 +129,12 @@ def example_op(
         check_size(shape)
     lengths: dict[str, int] = {}
 
-    def axes(owner: str, shape: Sequence[int], row_axis: int | None = None) -> str:
-        own = [f"{owner}.{axis}" for axis in range(len(shape))]
-        if row_axis is not None and own and "n" not in lengths:  # reports give its length
-            own[row_axis] = "n"
+    def axes(owner: str, shape: Sequence[int]) -> str:
+        """Axes of one length share a name, so that the shrinker cuts them together."""
+        own = [
+            "n" if length == n else f"{owner}.{axis}" if length == 1 else f"of_{length}"
+            for axis, length in enumerate(shape)
+        ]
         lengths.update(zip(own, shape, strict=True))
         return " ".join(own)
 
@@ -141,12 +142,19 @@ def example_op(
     uses = Uses.of(record) if isinstance(record, Program) else Uses.guessed(floats)
     most = max(array.size for array in floats.values())
     last = max(at for at, array in floats.items() if array.size == most)
+    with np.errstate(all="ignore"):
+        kinds = {at: role_of(each, at, uses, each.size == most) for at, each in arrays.items()}
+    rows = (
+        arrays[at].shape[axis]
+        for at, (kind, axis) in kinds.items()
+        if kind.free and arrays[at].ndim and (axis >= 0 or at == last)
+    )
+    n = next(rows, None)  # reports give this as the length of a row
     roles: dict[str, ExampleRole] = {}
     for at, array in arrays.items():
-        with np.errstate(all="ignore"):
-            kind, axis = role_of(array, at, uses, largest=array.size == most)
+        kind, axis = kinds[at]
         roles[names[at]] = kind(
-            axes(names[at], array.shape, axis if kind.free and (axis >= 0 or at == last) else None),
+            axes(names[at], array.shape),
             example=array,
             dtype=None if array.dtype.name == dtype else array.dtype.name,
             axis=axis,
@@ -175,7 +183,7 @@ def example_op(
 def _source(roles: Mapping[str, ExampleRole], lengths: Mapping[str, int], work: int) -> Source:
     ways = example_inputs.samplers(roles).items()
     return Source(
-        fit=partial(_fitted, lengths),
+        fit=_fitted,
         domain="other shapes, integers and masks than the examples'",
         masks=any(isinstance(role, ExampleLogits) for role in roles.values()),
         nan=False,
@@ -185,12 +193,9 @@ def _source(roles: Mapping[str, ExampleRole], lengths: Mapping[str, int], work: 
     )
 
 
-def _fitted(lengths: Mapping[str, int], format: Format, case: Case, max_abs: float | None) -> Case:
+def _fitted(format: Format, case: Case, max_abs: float | None) -> Case:
     arrays = dict(case.arrays)
     for name, role in case.roles.items():
-        shape = tuple(lengths[axis] for axis in role.axes)
-        if arrays[name].shape != shape:  # a baseline's reproducer, from other examples
-            arrays[name] = role.plain(format, np.empty((math.prod(shape), 1))).reshape(shape)
         if not isinstance(role, ExampleRole):  # a cotangent
             values = wide(arrays[name])
             largest = np.abs(values).max(-1, keepdims=True) if values.ndim > 1 else np.abs(values)

@@ -14,7 +14,8 @@ from ..core import program
 from ..core.dtypes import FORMATS, Array
 from ..core.errors import UsageError, describe
 from ..core.naming import dtype_name
-from ..core.program import Kind, Origin, Program, Step
+from ..core.origins import Origin, origin_of
+from ..core.program import Kind, Program, Step
 from ..implementations.outputs import as_array
 from .results import OpaqueError, Tree, flattened
 
@@ -185,13 +186,19 @@ def _followed(
             raise OpaqueError(f"it uses {name}")
         else:
             results = [_step(equation, at, operands) for at in range(len(equation.outvars))]
-        frames = equation.source_info.traceback.frames if equation.source_info.traceback else []
-        written = (each for each in frames if not each.file_name.startswith(_LIBRARIES))
-        origin = next((Origin(each.file_name, each.line_num) for each in written), Origin())
+        origin = _origin(equation.source_info.traceback)
         for result in results:
             program.stamp(result, replace(origin, backward=transposed))
         steps |= dict(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def _origin(traceback: Any) -> Origin:
+    frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    for code, offset in frames:
+        if not code.co_filename.startswith(_LIBRARIES):
+            return origin_of(code.co_filename, code, offset)
+    return Origin()
 
 
 def record(call: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Tree, Program]:

@@ -70,11 +70,8 @@ def with_integers(outline: str, arguments: Sequence[Array]) -> Named:
     examples = list(load_examples(outline))
     places = [at for at, each in enumerate(examples) if isinstance(each, Outline)]
     for at, array in zip(places, arguments, strict=False):
-        if (
-            examples[at] == Outline(array.dtype.name, array.shape)
-            and array.dtype.name not in FORMATS
-        ):
-            examples[at] = array
+        if examples[at].dtype == array.dtype.name not in FORMATS:
+            examples[at] = np.resize(array, examples[at].shape)  # the finding's may be shrunk
     return Named(outline, tuple(examples))
 
 

@@ -68,7 +68,7 @@ class Recorded:
             arguments += self._cotangents(op, case)
         _, record = reference.record(arguments)
         shapes = op.signature.shapes([each.shape for each in case.arguments])
-        _check_shapes(shapes_of(record), shapes)
+        _check_shapes(op, shapes_of(record), shapes)
         return _reshaped(record, shapes, self.calling.transposed)
 
     def _cotangents(self, op: Op, case: Case) -> list[Array | None]:
@@ -97,7 +97,7 @@ def expectation(reference: Reference, calling: Calling) -> Expect:
         except (ValueError, IndexError) as error:
             raise RefusedError(f"The reference raised {describe(error)}") from error
         shapes = op.signature.shapes([each.shape for each in arrays])
-        _check_shapes([each.shape for each in results], shapes)
+        _check_shapes(op, [each.shape for each in results], shapes)
         by_rows = (each.T if calling.transposed else each for each in results)
         return [each.reshape(shape) for each, shape in zip(by_rows, shapes, strict=True)]
 
@@ -121,9 +121,10 @@ def work_of(record: Program | Opaque) -> int:
     return sum(step.size for step in record.steps if step.kind not in program.EXACT_KINDS)
 
 
-def _check_shapes(found: Sequence[Shape], shapes: Sequence[Shape]) -> None:
+def _check_shapes(op: Op, found: Sequence[Shape], shapes: Sequence[Shape]) -> None:
     if list(map(math.prod, shapes)) != list(map(math.prod, found)):
-        raise UsageError(
+        # Under --like, only the shrinker tries other shapes.
+        raise (RefusedError if op.lengths else UsageError)(
             f"The reference returns {list(found)} where {list(shapes)} would follow from its "
             "first call. Fix the arguments' shapes with --like."
         )

@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..core import program
 from ..core.errors import UsageError
-from ..core.program import Kind, Origin, Program, Step
+from ..core.origins import Origin, origin_of
+from ..core.program import Kind, Program, Step
 from ..implementations.outputs import as_array
 from . import torch_steps
 from .results import OpaqueError, Tree, flattened
@@ -143,7 +145,7 @@ class Recorder(Mode):
     def _origin(self) -> Origin:
         if node := torch._C._current_autograd_node():
             forward = self._origins.get(node._sequence_nr(), Origin())
-            return Origin(forward.file, forward.line, backward=True)
+            return replace(forward, backward=True)
         frame: Any = sys._getframe()
         while (
             frame.f_code.co_filename.startswith(_LIBRARIES)
@@ -154,7 +156,7 @@ class Recorder(Mode):
         origin = (
             Origin()
             if frame.f_code is record.__code__
-            else Origin(frame.f_code.co_filename, frame.f_lineno)
+            else origin_of(frame.f_code.co_filename, frame.f_code, frame.f_lasti)
         )
         return (
             self._origins.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin) and origin

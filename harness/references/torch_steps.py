@@ -41,6 +41,7 @@ FILLS = {"zeros": 0.0, "zero": 0.0, "ones": 1.0, "empty": math.nan, "empty_strid
 
 
 def as_tensor(array: Array) -> torch.Tensor:
+    array = np.asarray(array)
     if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy()
     if array.dtype.isbuiltin == 1 or array.dtype.kind in "iubc":

@@ -12,7 +12,7 @@ from ..core.naming import Target, target_of
 from ..core.settings import OPTIONS, parse_settings
 from .job import Job, baseline_name
 
-RUN_KEYS = ("out", "baseline", "junit", "jobs")
+RUN_KEYS = ("out", "baseline", "junit", "jobs", "json")
 _PLURALS = {"ops": "op", "dtypes": "dtype"}
 
 
@@ -50,7 +50,7 @@ def read_config(start: Path) -> Config:
         targets = shared.pop("targets", [])
         if not isinstance(targets, list):
             raise UsageError("targets must be a list of strings or tables.")
-        if not all(isinstance(value, str) for key, value in run.items() if key != "jobs"):
+        if not all(isinstance(value, str) for key, value in run.items() if key in RUN_KEYS[:3]):
             raise UsageError("out, baseline and junit must be paths, in quotes.")
         targets = list(map(_target, targets))
         for own in targets or [{}]:

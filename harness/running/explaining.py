@@ -6,40 +6,39 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.records import KINDS, Finding, Status
+from ..diagnosis.findings import finding_of
+from ..diagnosis.triage import Shown, as_it_was, explain
+from ..reports.causes import remedy
 from ..search.bench import Bench
 from ..search.hunt import Hunt
 from ..search.trial import Failure
-from ..triage.describe import finding
-from ..triage.explain import as_it_was, explain
-from ..triage.found import Found
 from .gating import Gated
-from .job import Task
 
 
-def findings_of(task: Task, hunt: Hunt, gated: Gated, proof: Failure | None) -> list[Finding]:
+def findings_of(hunt: Hunt, gated: Gated, proof: Failure | None) -> list[Finding]:
     """`proof` is the confirmed new failure, if there is one. Without it, no finding is new."""
-    settings, findings = task.spec.settings, list[Finding]()
+    findings = list[Finding]()
 
     def add(
-        faults: Sequence[Found], status: Status, change: str = "", bench: Bench = hunt.bench
+        faults: Sequence[Shown], status: Status, change: str = "", bench: Bench = hunt.bench
     ) -> None:
-        for found in faults:
-            described = finding(bench, found, settings.axis, settings.device)
+        for found, trial in faults:
             inside = None if bench is hunt.bench else bench.judge.inside
-            findings.append(replace(described, status=status, change=change, inside=inside))
+            findings.append(replace(found, status=status, change=change, inside=inside))
             if gated.observer and not inside:
-                gated.observer.failed(found.trial)  # so that an update covers each reproducer too
+                gated.observer.failed(trial)  # so that an update covers each reproducer too
 
     for each, trial in gated.recalled.failing.items():
         grown = proof and gated.grown.get(each)
-        found = Found(each.kind, each.cause, trial, trial, "baseline", each.onset)
-        add([found], "grown" if grown else "known", grown or "")
+        found = finding_of(hunt.bench, trial, each.kind, "baseline")
+        found = replace(found, cause=each.cause, onset=each.onset, remedy=remedy(each.cause or ""))
+        add([(found, trial)], "grown" if grown else "known", grown or "")
     if proof:
         grown_faults = {(each.kind, each.cause) for each in gated.grown}
         # A change to what is known already can be shrunk only where the two can be told apart.
         distinct = [each for each in gated.new if _is_distinct(gated, each)]
         new = explain(hunt.bench, distinct, gated.may_be_known)
-        add([found for found in new if (found.kind, found.cause) not in grown_faults], "new")
+        add([pair for pair in new if (pair[0].kind, pair[0].cause) not in grown_faults], "new")
     if proof and all(each.status == "known" for each in findings):
         judge = replace(hunt.bench.judge, inside=proof.inside)
         bench = Bench(hunt.bench.runner, hunt.bench.space, judge) if proof.inside else hunt.bench

@@ -197,4 +197,4 @@ class _Group:
         cell = conclude(task, hunt, recorded, observer, self.skipped, self.file, self.place.kernels)
         if hunt.bench.runner.stopped is StopReason.SPOILT:
             self.place.spoilt.append(task.spec.target)
-        return cell
+        return replace(cell, gated=self.baseline.given)

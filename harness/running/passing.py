@@ -13,14 +13,14 @@ from ..core.dtypes import FORMATS
 from ..core.errors import UnsupportedError, UsageError
 from ..core.records import Cell, Finding
 from ..core.settings import OPTIONS
+from ..diagnosis.triggers import Trigger
 from ..inputs.case import Case
 from ..judging.judge import Judge
+from ..ops.stored import restored
 from ..search.bench import Bench
 from ..search.hunt import Hunt
 from ..search.space import LONGEST_SQUARE, Space
 from ..search.trial import SHORT
-from ..triage import triggers
-from ..triage.describe import restored
 from .job import Task
 
 # Runs a task's search up to its first failure, and tells whether the cell passed.
@@ -148,8 +148,8 @@ class _Chooser:
         kinds, grade = {each.kind for each in self.findings}, self.task.spec.settings.grade
         wanted = {
             "--grade stable": grade == "accurate",
-            "--grade fused": grade != "fused" and triggers.OFFSET in removing,
-            "--square": triggers.NOT_SQUARE in removing,
+            "--grade fused": grade != "fused" and Trigger.OFFSET in removing,
+            "--square": Trigger.NOT_SQUARE in removing,
             "--in-place": "mutated-input" in kinds,
             "--no-nan": True,
             "--no-masks": True,
@@ -165,7 +165,7 @@ class _Chooser:
         onsets = [each.onset for each in findings if each.onset]
         if onsets or sizes:  # a sum of exponentials overflows sooner on a long row
             limits["--max-n"] = _lengths(min([*onsets, case.n]), SHORT)
-        if any(triggers.BATCH in each.triggers for each in findings):
+        if any(Trigger.BATCH in each.triggers for each in findings):
             limits["--max-rows"] = _lengths(case.rows, 1)
         return limits
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ..core.records import Finding, Known, Reproducer
+from ..ops.stored import restored
 from ..search.bench import Bench
 from ..search.hunt import Hunt
 from ..search.trial import Trial
-from ..triage.describe import restored
 
 LONGEST_REPRODUCER = 4096  # characters of bits; a baseline is for people to read and merge
 
@@ -30,7 +30,10 @@ def recall(hunt: Hunt, entries: Sequence[Known]) -> Recalled:
             continue
         # A call at another shape first would only meet a known crash or hang once more.
         trial = bench.attempt(case, "confirm", fresh=bool(case.before))
-        hunt.note(replace(trial, shares={k: v for k, v in trial.shares.items() if k != each.kind}))
+        # Under --like, the kernel need not take the shapes that a reproducer was shrunk to.
+        if case.sizes.items() <= space.op.lengths.items() or not space.op.lengths:
+            others = {kind: used for kind, used in trial.shares.items() if kind != each.kind}
+            hunt.note(replace(trial, shares=others))
         if each.kind in trial.faults:
             recalled.failing[each] = trial
         elif trial.sound:

@@ -8,10 +8,10 @@ from ..core.errors import UnsupportedError, UsageError
 from ..core.naming import is_outline, is_unnamed
 from ..core.records import KINDS, Cell, Run, Verdict, fault_text
 from ..core.settings import Settings
+from ..diagnosis.findings import finding_of
 from ..implementations.isolation import Kernels
+from ..ops.stored import restored
 from ..references.loading import with_integers
-from ..triage.describe import finding, restored
-from ..triage.found import Found
 from .group import bench_for
 from .job import Task
 
@@ -19,6 +19,7 @@ from .job import Task
 _HARMLESS_FLAG = re.compile(
     r"-(O\w*|g|std=\w+|m[\w.=-]+|f(?!plugin|use-ld)[a-z-]+(=\w+)?|[DU]\w+(=[\w.]+)?|l\w+)"
 )
+_DIAGNOSIS = ("cause", "onset", "mistake", "step", "line", "remedy")
 
 
 def replay(
@@ -94,9 +95,9 @@ def _replay_cell(task: Task, cell: Cell, kernels: Kernels) -> Cell:
         kinds = sorted(trial.faults, key=lambda kind: (kind != saved.kind, KINDS.index(kind)))
         # A kernel that still overwrites its input has that finding of its own.
         if kinds and (kinds[0] == saved.kind or kinds[0] != "mutated-input"):
-            cause, onset = (saved.cause, saved.onset) if kinds[0] == saved.kind else (None, None)
-            found = Found(kinds[0], cause, trial, trial, saved.origin, onset)
-            failing.append(finding(bench, found, cell.settings.axis, cell.settings.device))
+            found = finding_of(bench, trial, kinds[0], saved.origin)
+            kept = {name: getattr(saved, name) for name in _DIAGNOSIS if found.kind == saved.kind}
+            failing.append(replace(found, **kept))
         else:
             fixed.append(fault_text(saved, saved.input_text))
     verdict: Verdict = "fail" if failing else "pass"

@@ -18,12 +18,12 @@ from ..core.errors import UnsupportedError
 from ..core.layouts import CONTIGUOUS
 from ..core.records import Cell, Group, Known, Overflow, Verdict, fault_text
 from ..implementations.isolation import Kernels
+from ..reports.causes import CALLING
 from ..search.bench import UNDEFINED
 from ..search.given import Coverage
 from ..search.hunt import AVOIDED, REFUSED, Hunt
 from ..search.onsets import conventions, find_onsets
 from ..search.runner import StopReason
-from ..triage.remedies import CALLING
 from .explaining import findings_of
 from .gating import Onsets, gate
 from .job import Task
@@ -62,7 +62,7 @@ def conclude(
     stopped, doubt = hunt.bench.runner.stopped, _lack_of_evidence(hunt, left_out, file)
     verdict: Verdict = "fail" if proof else "untested" if doubt else "pass"
 
-    findings = findings_of(task, hunt, gated, proof)
+    findings = findings_of(hunt, gated, proof)
     outside = [fault_text(each, each.input) for each in gated.recalled.untested]
     cell = replace(
         cell,

@@ -55,6 +55,7 @@ class Space:
     square: bool = False
     quick: bool = False
     rounds: int = 1
+    axis: int = -1  # along which the kernel gets its rows
 
     @classmethod
     def of(cls, op: Op, format: Format, settings: Settings, traits: Traits) -> "Space":
@@ -85,6 +86,7 @@ class Space:
             settings.square,
             settings.quick,
             settings.effort,
+            settings.axis if op.signature.by_rows else -1,
         )
 
     @property

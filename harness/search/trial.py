@@ -76,23 +76,23 @@ class Trial:
                     yield self.failure(kind, start + int(used.argmax())), used
                 start += count
 
-    def place(self, op: Op, kind: str) -> tuple[str, dict[str, int]]:
+    def place(self, op: Op, kind: str) -> tuple[str, list[tuple[str, int]]]:
         """The output at fault, and the index along each of its axes."""
         if self.measure is None or kind not in VALUE_KINDS:
-            return "", {}
+            return "", []
         flat = int(np.ravel_multi_index(self.worst[kind], self.measure.got.shape))
         for (name, axes), value in zip(
             op.signature.returns.items(), self.outcome.values, strict=True
         ):
             if flat < value.size:
                 index = map(int, np.unravel_index(flat, value.shape) if axes else ())
-                return name, dict(zip(axes, index, strict=True))
+                return name, list(zip(axes, index, strict=True))
             flat -= value.size
         raise IndexError(flat)
 
     def failing_row(self, op: Op, kind: str) -> int:
         """The row of logits at fault; the first, as far as the output does not tell."""
-        index, sizes, row = self.place(op, kind)[1], self.case.sizes, 0
+        index, sizes, row = dict(self.place(op, kind)[1]), self.case.sizes, 0
         if "heads" in index:
             index["query_heads"] = index["heads"] * sizes["query_heads"] // sizes["heads"]
         for axis in ("batch", "query_heads", "rows"):
@@ -127,11 +127,6 @@ class Failure:
         """The lower, the sooner it makes a good reproducer: grave, plain, short, and then worst."""
         size = max(self.case.n, SHORT)
         return KINDS.index(self.kind), self.used < PLAIN, size, -self.used, self.case.rows
-
-
-def gross(format: Format) -> float:
-    """The share of budget at which an error is over about 10%: a mistake, and not a rounding."""
-    return 0.01 / format.unit
 
 
 def wrong_values(measure: Measure, format: Format) -> dict[str, Array]:

@@ -14,13 +14,14 @@ from ..judging.judge import Depth
 from ..search.batches import rows_in
 from ..search.bench import Bench
 from ..search.space import LARGEST_PROBE, QUICK_ROWS
-from ..search.trial import FATAL_KINDS, Trial, gross
+from ..search.trial import FATAL_KINDS, Trial
 
 # Takes a kind, a case and its rows' shares of budget, and tells which failures to pass over.
 Ignored = Callable[[str, Case, Array], Array]
 
 # These bound only how small a reproducer gets, and whether it has a cause: never the verdict.
 MOST_ELEMENTS = 2**28
+ROWS_FOR_DIAGNOSIS = 120  # are left over under --quick
 MOST_SECONDS = 60.0  # inside the kernel
 MOST_LOST_SECONDS = 15.0  # to crashes, hangs and restarts, for each finding
 
@@ -75,6 +76,18 @@ class Workbench(Bench):
             return Trial(case, Outcome())
         return super().attempt(case, depth, fresh and self.resets)
 
+    def repeats(self, trial: Trial, kind: str, times: int) -> bool:
+        """Whether the same call fails each time. Only results that differ are judged again."""
+        results = [each.tobytes() for each in trial.outcome.values]
+        for _ in range(0 if kind in FATAL_KINDS or trial.case.before else times):
+            if self.exhausted or rows_in(trial.case.sizes) > self.rows_left - ROWS_FOR_DIAGNOSIS:
+                break
+            again = self.call(trial.case)
+            same = results and results == [each.tobytes() for each in again.outcome.values]
+            if not same and self.measured(again).sound and kind not in again.faults:
+                return False
+        return True
+
     def measured(self, trial: Trial, depth: Depth = "screen") -> Trial:
         self._ignored_kinds.clear()
         trial = super().measured(trial, depth)
@@ -83,6 +96,6 @@ class Workbench(Bench):
     def heeded(self, kind: str, case: Case, used: Array) -> Array:
         failed = used > (self.floor if kind == "inaccurate" else 0)
         ignored = failed & self.ignored(kind, case, used)
-        if ignored.any() and used[ignored].max() > gross(self.space.format):
+        if ignored.any() and used[ignored].max() > self.space.format.gross:
             self._ignored_kinds.add(kind)
         return np.asarray(failed & ~ignored)

@@ -8,14 +8,14 @@ from ..core.dtypes import Array, wide
 from ..core.signatures import TABLE
 from ..inputs.case import Case
 from ..inputs.roles import Labels
-from ..search.trial import Trial
+from ..search.trial import VALUE_KINDS, Trial
+from . import shapes
 from .simplicity import complexity
-from .workbench import Workbench
+from .workbench import ROWS_FOR_DIAGNOSIS, Workbench
 
 # Effort is counted, not timed, so that a slow machine gives the same result.
 MOST_CALLS = 1200
 MOST_ELEMENTS = 2**23
-ROWS_FOR_DIAGNOSIS = 120  # are left over under --quick
 
 
 class Shrinker:
@@ -27,6 +27,9 @@ class Shrinker:
         self.goal = 1.0  # the share of budget that a candidate must exceed
         self.complexity = complexity(self.space, trial.case)
         self.calls = self.elements = 0
+        # Under --like, an exception on other shapes might be just for those.
+        self.reshapes = bool(self.op.lengths) and kind in (*VALUE_KINDS, "mutated-input")
+        self.accepts = shapes.acceptance(bench, trial.case) if self.reshapes else lambda case: True
 
     @property
     def case(self) -> Case:
@@ -44,7 +47,7 @@ class Shrinker:
             return False
         candidate = self.fit(candidate)
         simpler = complexity(self.space, candidate)
-        if simpler >= self.complexity:
+        if simpler >= self.complexity or not self.accepts(candidate):
             return False
         self.calls += 1
         self.elements += max(candidate.size // len(candidate.roles), candidate.rows * candidate.n)
@@ -59,6 +62,8 @@ class Shrinker:
         return any(map(self.offer, candidates))
 
     def take(self, case: Case, axis: str, kept: Array | list[int]) -> bool:
+        if self.reshapes:
+            return len(kept) > 0 and self.offer(shapes.cut(case, axis, np.asarray(kept)))
         allowed = self.space.extent(axis).allows(len(kept))
         if allowed and self.space.square and axis == "n":  # each query goes with its own key
             case = case.take("rows", np.asarray(kept))
@@ -70,7 +75,7 @@ class Shrinker:
 
     def notable(self, axis: str) -> list[int]:
         """The positions likeliest to matter, most likely first."""
-        case, index = self.case, self.trial.place(self.op, self.kind)[1]
+        case, index = self.case, dict(self.trial.place(self.op, self.kind)[1])
         if "query_heads" in index:
             index["heads"] = index["query_heads"] * case.sizes["heads"] // case.sizes["query_heads"]
         at_fault = [index[axis]] if axis in index else []
@@ -85,6 +90,8 @@ class Shrinker:
                 labels, sides = self._pointed_at(row)
                 found = [seen[row].argmax(), *labels, *at_fault, seen[row].argmin(), *sides]
                 found.append(self.op.view.table(case)[row].argmax())
+        for name in shapes.indices(case, axis) if self.reshapes else ():
+            found += [*case[name].ravel()[:2], case[name].max()]
         length = case.sizes[axis]
         return list(dict.fromkeys(int(at) for at in (*found, length - 1, 0) if 0 <= at < length))
 

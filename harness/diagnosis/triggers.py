@@ -1,5 +1,6 @@
 """Run one fixed set of interventions on a failure. Those that remove it are its triggers."""
 
+import enum
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,32 +11,36 @@ from ..core.dtypes import Array
 from ..inputs.case import Case
 from ..search.onsets import first_failing
 from ..search.space import Space
-from ..search.trial import SHORT, Trial, gross
-from . import interventions
-from .interventions import DEEP_GAP, Intervention
-from .workbench import Workbench
+from ..search.trial import SHORT, Trial
+from ..shrinking import interventions
+from ..shrinking.interventions import DEEP_GAP, Intervention
+from ..shrinking.workbench import Workbench
 
-# Each completes "it goes away when".
-EARLIER_CALL = "no other call comes first"
-STRIDES = "the arguments are contiguous"
-NAN = "NaN is taken out"
-INFINITE_ROWS = "each row has a finite maximum"
-MASKS = "the masks are dropped"
-OFFSET = "the row is moved to 0"
-GAPS = "the gaps between logits are narrowed"
-OTHER_ARGUMENTS = "the other arguments are of ordinary size"
-LONG_ROWS = "the row is shortened"
-SHORT_ROWS = "the row is lengthened"
-BATCH = "there is one row"
-NOT_SQUARE = "there are as many queries as keys"
 
-OF_VALUES: dict[str, Intervention] = {
-    NAN: interventions.without_nan,
-    INFINITE_ROWS: interventions.without_infinite_rows,
-    MASKS: interventions.unmasked,
-    OFFSET: interventions.recentred,
-    GAPS: interventions.narrowed,
-    OTHER_ARGUMENTS: interventions.calmed,
+class Trigger(enum.StrEnum):
+    """Each completes "it goes away when"."""
+
+    EARLIER_CALL = "no other call comes first"
+    STRIDES = "the arguments are contiguous"
+    NAN = "no logit is NaN"
+    INFINITE_ROWS = "each row has a finite maximum"
+    MASKS = "no logit is masked"
+    OFFSET = "each row's maximum is subtracted from it beforehand"
+    GAPS = "the logits of a row are closer together"
+    OTHER_ARGUMENTS = "the other arguments are of ordinary size"
+    LONG_ROWS = "the row is shorter"
+    SHORT_ROWS = "the row is longer"
+    BATCH = "there is only one row"
+    NOT_SQUARE = "there are as many queries as keys"
+
+
+OF_VALUES: dict[Trigger, Intervention] = {
+    Trigger.NAN: interventions.without_nan,
+    Trigger.INFINITE_ROWS: interventions.without_infinite_rows,
+    Trigger.MASKS: interventions.unmasked,
+    Trigger.OFFSET: interventions.recentred,
+    Trigger.GAPS: interventions.narrowed,
+    Trigger.OTHER_ARGUMENTS: interventions.calmed,
 }
 LONG = 4099  # a kernel with a path for short rows has left it by this length
 STEPS_TO_AN_OCTAVE = 2**14  # in the search for the size of logit at which a failure starts
@@ -59,29 +64,29 @@ def passes_at(bench: Workbench, case: Case, axis: str, length: int) -> bool:
     return fair and passes(bench, case.resize(axis, length))
 
 
-def triggers(bench: Workbench, trial: Trial, kind: str) -> list[str]:
+def triggers(bench: Workbench, trial: Trial, kind: str) -> tuple[Trigger, ...]:
     """All but those of length, which `shortest_length` and `longest_length` find."""
     case, op, found = trial.case, bench.space.op, []
     if kind == "mutated-input":
-        return []
+        return ()
     if case.before:
-        return [EARLIER_CALL] if passes(bench, replace(case, before=None)) else []
+        return (Trigger.EARLIER_CALL,) * passes(bench, replace(case, before=None))
     if removes(bench, case, interventions.contiguous):
-        found.append(STRIDES)
+        found.append(Trigger.STRIDES)
     # An op that computes its logits gets new arguments for new logits, which alone may remove it.
     if op.logits and (op.signature.by_rows or fails(bench, _rewritten(bench.space, case))):
         found += [name for name, change in OF_VALUES.items() if removes(bench, case, change)]
     elif removes(bench, case, interventions.calmed):
-        found.append(OTHER_ARGUMENTS)
+        found.append(Trigger.OTHER_ARGUMENTS)
     if case.rows > 1 and "rows" not in op.inputs.fixed_axes and bench.space.rows.allows(1):
         row = trial.failing_row(op, kind) % case.rows
         if not bench.space.square and passes(bench, case.take("rows", np.array([row]))):
-            found.append(BATCH)
+            found.append(Trigger.BATCH)
     if "causal" in op.defaults and case.rows != case.n:
         side = max(case.rows, case.n)
         if passes_at(bench, case, "rows" if case.rows < side else "n", side):
-            found.append(NOT_SQUARE)
-    return found
+            found.append(Trigger.NOT_SQUARE)
+    return tuple(found)
 
 
 def _rewritten(space: Space, case: Case) -> Case:
@@ -124,7 +129,7 @@ def longest_length(
     case, space = trial.case, bench.space
     far = min(LONG, space.n.most, space.longest)
     # A faint error is lost in the budget of a longer row.
-    faint = trial.faults[kind] < gross(space.format)
+    faint = trial.faults[kind] < space.format.gross
     if faint or space.n.only or not space.op.signature.by_rows or case.before:
         return None
     if case.n >= far or not bench.holds(case.rows, far):
@@ -147,13 +152,16 @@ def longest_length(
     return first - 1 if first > SHORT // 2 else None
 
 
-def magnitude_onset(bench: Workbench, case: Case, found: list[str]) -> float | None:
+def magnitude_onset(bench: Workbench, case: Case, found: tuple[Trigger, ...]) -> float | None:
     """The least size of logit at which the case fails, as its offset or its gaps grow."""
     space = bench.space
-    if not {OFFSET, GAPS} & set(found) or {NAN, INFINITE_ROWS} & set(found):
+    if not {Trigger.OFFSET, Trigger.GAPS} & set(found) or {
+        Trigger.NAN,
+        Trigger.INFINITE_ROWS,
+    } & set(found):
         return None
     x, peaks = space.op.view.table(case), interventions.peaks(space, case)
-    growing = peaks if OFFSET in found else np.where(np.isfinite(x), x, 0)
+    growing = peaks if Trigger.OFFSET in found else np.where(np.isfinite(x), x, 0)
     size = _largest(growing)
     onset = _largest(space.op.visible(case))
     if size <= 1:

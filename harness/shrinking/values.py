@@ -8,8 +8,6 @@ import numpy as np
 
 from ..core.dtypes import Array, count_runs, wide
 from ..core.signatures import TABLE
-from ..inputs.case import Case
-from ..search.space import Space
 from . import interventions
 from .shrinker import Shrinker
 from .simplicity import FEW_VALUES, in_use
@@ -22,7 +20,7 @@ ROUND_SIZES = (
 
 def simplify(shrinker: Shrinker) -> None:
     if shrinker.op.logits:
-        shrinker.offer(plain_sides(shrinker.space, shrinker.case))
+        shrinker.offer(interventions.plain_sides(shrinker.space, shrinker.case))
         for change in (
             interventions.ordinary,
             interventions.unmasked,
@@ -50,15 +48,6 @@ def simplify(shrinker: Shrinker) -> None:
             )
             for size in ROUND_SIZES[: ROUND_SIZES.index(1000) + 1]
         )
-
-
-def plain_sides(space: Space, case: Case) -> Case:
-    """The same logits, with plain values in every other argument."""
-    if not space.op.signature.by_rows:
-        return case
-    return case.with_arrays(
-        **space.op.plain(space.format, space.format.round(space.op.view.table(case))).arrays
-    )
 
 
 def _move_offset(shrinker: Shrinker) -> None:

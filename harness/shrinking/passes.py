@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..inputs.case import Case
-from ..search.trial import PLAIN, Trial, gross
+from ..search.trial import PLAIN, Trial
 from .cutting import cut
-from .rounding import simplify
 from .shrinker import Shrinker
+from .values import simplify
 from .workbench import Workbench
 
 # A candidate must stay plainly wrong. The bar is low while cutting, so that a size fault ends at
@@ -26,7 +26,7 @@ def shrink(bench: Workbench, trial: Trial, kind: str, fit: Callable[[Case], Case
         cut(shrinker)
         if number and shrinker.trial is start:
             break
-        stark = gross(bench.space.format)  # an error that anyone can see stays so
+        stark = bench.space.format.gross  # an error that anyone can see stays so
         plain = max(PLAIN_WHILE_ROUNDING, stark if shrinker.used > 2 * stark else 0)
         shrinker.goal = _goal(shrinker.used, plain)
         simplify(shrinker)

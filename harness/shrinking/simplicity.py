@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ..core.dtypes import Array, Format, bits, count_runs, is_float, wide
+from ..core.dtypes import Array, Format, bits, collapsed, count_runs, is_float, wide
 from ..inputs.case import Case
 from ..ops.op import Op
 from ..search.space import Space
@@ -14,17 +14,6 @@ from .interventions import averaged
 FEW_VALUES = 12
 UNREADABLE = 1e5  # the cost of an array with too many values to look at one by one
 LAST_RESORT = 1e4  # of an infinity, or a mask
-
-
-def collapsed(array: Array) -> tuple[Array, list[list[int]]]:
-    """The array without entries that repeat the one before, and each axis's counts of them."""
-    counts = []
-    for axis, length in enumerate(array.shape):
-        patterns = bits(np.moveaxis(array, axis, 0)).reshape(length, -1)
-        starts = np.flatnonzero(np.r_[True, (patterns[1:] != patterns[:-1]).any(axis=1)])
-        counts.append(np.diff(starts, append=length).tolist())
-        array = array.take(starts, axis) if len(starts) < length else array
-    return array, counts
 
 
 def in_use(case: Case, name: str, axis: str) -> Array:

@@ -6,10 +6,10 @@ import numpy as np
 
 from ..core.dtypes import Array
 from ..inputs.case import Case
-from ..search.trial import Trial, gross
+from ..search.trial import Trial
+from ..shrinking.workbench import Workbench
 from .probes import holding
 from .triggers import passes_at
-from .workbench import Workbench
 
 WITH_A_TAIL = 259  # entries: some whole blocks of any usual size, and a few more
 NEGLIGIBLE = -30.0  # a logit that adds nothing to the sum, yet is no mask
@@ -61,7 +61,7 @@ def _first_spoilt(bench: Workbench, case: Case, axis: str) -> int | None:
         spoilt.append(np.moveaxis(used, axes.index(axis), 0).reshape(case.sizes[axis], -1).max(1))
     worst, least = np.maximum(*spoilt), np.minimum(*spoilt)
     always, never = least > 1, worst <= 1
-    far = worst.max() > gross(bench.space.format)
+    far = worst.max() > bench.space.format.gross
     # If only the first is right, the others may take a value of its own, with no block involved.
     bounded = always.any() and never.sum() > 1
     if far and bounded and (always | never).mean() > SETTLED:
@@ -78,7 +78,7 @@ def _depends_on_place(bench: Workbench, case: Case) -> bool:
         x[:, higher], x[:, lower] = 1, 0
         trial = _run(bench, case, x)
         if trial.measure is not None:
-            far.add(trial.wrong > gross(bench.space.format))
+            far.add(trial.wrong > bench.space.format.gross)
         if len(far) == 2:
             return True
     return False

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..core.dtypes import Array, wide
 from ..inputs.case import Case
+from ..inputs.draw import Draw
 from ..inputs.roles import Cotangent, Mask, Values, Weights
 from ..ops.op import Op
 from ..ops.views import Argument
@@ -148,6 +149,29 @@ def ordinary(space: Space, case: Case) -> Case:
     for change in (without_nan, without_infinite_rows, unmasked, in_range):
         case = change(space, case)
     return case
+
+
+def plain_sides(space: Space, case: Case) -> Case:
+    """The same logits, with plain values in every other argument."""
+    if not space.op.signature.by_rows:
+        return case
+    return case.with_arrays(
+        **space.op.plain(space.format, space.format.round(space.op.view.table(case))).arrays
+    )
+
+
+def redrawn(space: Space, case: Case, way: str, rng: np.random.Generator) -> Case:
+    """Fresh values in the shapes of a case: a sampler's under --like, else random normal ones."""
+    draw, arrays = Draw(rng, space.format, case.rows, case.n), {}
+    drawn = space.op.sampled(draw, way, space.op.lengths).arrays if space.op.lengths else {}
+    for name, role in case.roles.items():
+        if role.free and name in drawn and not isinstance(role, Cotangent):
+            arrays[name] = np.array(drawn[name][tuple(map(slice, case[name].shape))])
+        elif role.free and not role.dtype:
+            arrays[name] = space.format.round(rng.standard_normal(case[name].shape))
+    return (
+        case.with_arrays(**arrays) if space.op.lengths else _keep(case.with_arrays(**arrays), True)
+    )
 
 
 def moved(space: Space, case: Case, change: Intervention) -> Case | None:

@@ -1,25 +1,69 @@
-"""Sort a cell's failures into findings, one for each distinct fault."""
+"""Sort a cell's failures into findings, one for each distinct fault. None is ever lost."""
 
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ..blame.observation import Suspect
+from ..core.errors import SoftfuzzError, describe
+from ..core.records import Finding
 from ..inputs.case import Case
+from ..reports.causes import ONLY_STABLE
 from ..search.bench import Bench
 from ..search.trial import FATAL_KINDS, PROBE, SHORT, STATE, VALUE_KINDS, Failure, Trial
-from . import interventions
-from .diagnose import diagnose, with_errors
-from .found import Found
-from .matching import PREDICTED, Matcher
-from .models import Model
-from .probes import is_realistic
+from ..shrinking import interventions
+from ..shrinking.passes import shrink
+from ..shrinking.workbench import Effort, Ignored, Workbench
+from .causes import REPEATS, diagnose, is_realistic, predicts, unrepeatable, with_errors
+from .findings import finding_of
 from .scope import STRUCTURAL, Scope
-from .shrink import shrink
-from .workbench import Effort, Ignored, Workbench
 
 MOST_SHRINKS = 12  # in one cell
 CHEAP = 2**13  # elements in a batch that is quick to run again
-ONLY_STABLE = "It meets the stable grade; tiny results need log1p and the like."
+Shown = tuple[Finding, Trial]  # a finding, and the call that it shows
+
+
+def explain(
+    bench: Bench, failures: Sequence[Failure], ignored: Ignored = lambda kind, case, used: used < 0
+) -> list[Shown]:
+    """The distinct faults behind the failures. Empty only if mpmath confirms none of them.
+
+    Shrinking never strays on to a failure that is `ignored`.
+    """
+    triage, obstacle = Triage(bench, failures, ignored), ""
+    try:
+        triage.sort()
+    except SoftfuzzError:
+        raise
+    except Exception as error:
+        import os
+
+        if os.environ.get("SFDEBUG"):
+            raise
+        obstacle = f"that failed ({describe(error)})"
+    if bench.runner.stopped:
+        obstacle = bench.runner.why_stopped.partition(". ")[0]
+    elif triage.bench.exhausted or bench.space.quick:
+        obstacle = obstacle or "the kernel could not be called often enough"
+    failure = None if triage.found else next(filter(bench.confirmed, triage.failures), None)
+    return [as_it_was(bench, failure, obstacle)] if failure else triage.found
+
+
+def as_it_was(bench: Bench, failure: Failure, obstacle: str = "") -> Shown:
+    """A confirmed failure, unshrunk. With no `obstacle` to that, it is tried again."""
+    kind, bench = failure.kind, Bench(bench.runner, bench.space, bench.judge)
+    row, whole = bench.confirmed(failure), bench.judged(failure.case, failure.outcome)
+    assert row
+    if not obstacle and failure.row is not None:
+        row = bench.attempt(bench.space.fit(failure.alone), "confirm")
+    trial = row if kind in row.faults or kind not in whole.faults else whole
+    found = finding_of(bench, trial, kind, failure.origin)
+    if obstacle:
+        rest = f" It is row {failure.row} of {failure.case.rows}, and may need the others."
+        note = f"It is not shrunk, as {obstacle}." + rest * (trial.case.rows < failure.case.rows)
+        return replace(found, remedy=note), trial
+    again = kind in bench.attempt(trial.case).faults or bench.runner.stopped
+    return found if again else unrepeatable(found), trial
 
 
 class Triage:
@@ -28,8 +72,8 @@ class Triage:
         self.failures = sorted(failures, key=lambda failure: failure.rank)
         self.scope = Scope(bench.space)
         self.bench = self._workbench(bench.judge.grade)
-        self.found: list[Found] = []
-        self.models: list[Model] = []
+        self.found: list[Shown] = []
+        self.suspects: list[Suspect] = []
         self.shrinks = 0
 
     def _workbench(self, grade: str, resets: bool = True) -> Workbench:
@@ -44,7 +88,7 @@ class Triage:
             if failure.kind in VALUE_KINDS and failure.kind in trial.faults and not self.found:
                 self._examine(trial, failure.kind, failure.origin)
         self._sort([each for each in self.failures if each.origin not in (PROBE, STATE)])
-        kinds = {found.kind for found in self.found}
+        kinds = {found.kind for found, _ in self.found}
         if kinds & set(VALUE_KINDS):
             kinds.update(VALUE_KINDS)
         self._sort([e for e in self.failures if e.origin == PROBE and e.kind not in kinds])
@@ -96,70 +140,70 @@ class Triage:
         """Shrink, confirm and diagnose a failure. False if mpmath does not confirm it."""
         self.shrinks += 1
         # It has failed after a reset, and under --quick there are no rows to spare for more.
-        resets, grade = (
-            bool(trial.case.before) or not self.scope.space.quick,
-            self.searched.judge.grade,
-        )
-        bench = self._workbench(grade, resets)
-        fit = functools.partial(self.scope.fit, kind=kind)
+        resets = bool(trial.case.before) or not self.scope.space.quick
+        grade = self.searched.judge.grade
+        bench, fit = self._workbench(grade, resets), functools.partial(self.scope.fit, kind=kind)
         spoilt = trial.case.before and not bench.attempt(replace(trial.case, before=None)).sound
-        small = trial if spoilt else shrink(bench, trial, kind, fit)
+        steady = bench.repeats(trial, kind, 2)
+        small = shrink(bench, trial, kind, fit) if steady and not spoilt else trial
+        steady = steady and bench.repeats(small, kind, REPEATS if small.case.size < CHEAP else 2)
         confirmed = bench.judged(small.case, small.outcome, "confirm")
         if kind not in confirmed.faults:
             return False
-        found, model = Found(kind, None, small, trial, origin), None
+        found, suspect = finding_of(self.searched, confirmed, kind, origin, trial), None
         if grade == "accurate":  # the causes are mistakes at the stable grade
             bench = self._workbench("stable", resets)
-            found = replace(found, trial=bench.judged(small.case, small.outcome))
-        if kind not in found.trial.faults:
-            found = replace(found, note=ONLY_STABLE)
+            small = bench.judged(small.case, small.outcome)
+        if not steady or kind not in small.faults:
+            found = replace(found, remedy=ONLY_STABLE) if steady else unrepeatable(found)
+            scope = self.scope.closing(kind)
         else:
             if bench.space.op.logits:
                 bench.space = interventions.most_extreme_view(bench.space, small.case)
-            found, model = diagnose(bench, found, fit)
-        scope = self.scope.without(bench, found)
-        if not self._explained(found):
-            found = with_errors(
-                self.scope.space, found, model, self._met_by_the_search(found, scope)
-            )
-            self._admit(replace(found, trial=confirmed), model)
+            found, suspect = diagnose(bench, found, small, trial, fit)
+            scope = self.scope.without(bench, found, small.case)
+        if not self._explained(found, small):
+            met = self._met_by_the_search(found, scope)
+            self._admit(with_errors(self.scope.space, found, suspect, met), confirmed, suspect)
         self.scope = scope.closing(*VALUE_KINDS) if spoilt else scope
         self.bench = self._workbench(grade)
         return True
 
-    def _predicts(self, model: Model, found: Found) -> bool:
-        return Matcher(self.searched.space).compare(model, found.trial) in PREDICTED
-
-    def _explained(self, found: Found) -> bool:
+    def _explained(self, found: Finding, trial: Trial) -> bool:
         """Whether it may well be the fault of an earlier finding."""
-        causes = [each.cause for each in self.found]
+        earlier, space = [each for each, _ in self.found], self.scope.space
+        causes = [each.cause for each in earlier]
         if found.kind not in VALUE_KINDS:
-            return any((each.kind, each.cause) == (found.kind, found.cause) for each in self.found)
+            return any((each.kind, each.cause) == (found.kind, found.cause) for each in earlier)
         if found.cause and found.cause in causes:
             return True
-        if any(self._predicts(model, found) for model in self.models):
+        if any(predicts(space, each, trial) for each in self.suspects):
             return True
         if "stale-state" in causes:  # which may by now break even the simplest row
-            return not self.bench.attempt(self.scope.space.plain([0])).sound
+            return not self.bench.attempt(space.plain([0])).sound
         # At the very end of the range, any mistake has further ways to overflow.
-        extreme = (found.magnitude_onset or 0) > self.scope.space.format.largest / 4
+        extreme = (found.magnitude_onset or 0) > space.format.largest / 4
         return (extreme or not (found.cause or found.hints)) and any(
-            each.kind in VALUE_KINDS and each.cause not in STRUCTURAL for each in self.found
+            each.kind in VALUE_KINDS and each.cause not in STRUCTURAL for each in earlier
         )
 
-    def _admit(self, found: Found, model: Model | None) -> None:
-        if model and model.alone:  # it may account for an earlier finding that had no cause
-            self.found = [e for e in self.found if e.cause or not self._predicts(model, e)]
-            self.models.append(model)
-        self.found.append(found)
+    def _admit(self, found: Finding, trial: Trial, suspect: Suspect | None) -> None:
+        if suspect:  # it may account for an earlier finding that had no cause
+            self.found = [
+                (each, shown)
+                for each, shown in self.found
+                if each.cause or not predicts(self.scope.space, suspect, shown)
+            ]
+            self.suspects.append(suspect)
+        self.found.append((found, trial))
 
-    def _met_by_the_search(self, found: Found, remaining: Scope) -> Iterator[Trial]:
+    def _met_by_the_search(self, found: Finding, remaining: Scope) -> Iterator[Trial]:
         """Its failures on realistic logits that this finding takes out of the scope."""
         if found.kind not in VALUE_KINDS or found.cause in ("stale-state", "nan-swallowed"):
             return
         for failure in (each for each in self.failures if each.kind in VALUE_KINDS):
             case, outcome = failure.alone, failure.outcome
-            if not is_realistic(self.scope.space.op, case):
+            if not is_realistic(self.scope.space, case):
                 continue
             if _in_scope(self.scope, failure, case) and not _in_scope(remaining, failure, case):
                 if case is not failure.case:

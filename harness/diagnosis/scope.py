@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from ..core.records import KINDS
+from ..core.records import KINDS, Finding
 from ..inputs.case import Case
 from ..search.space import LONGEST_SQUARE, Extent, Space
-from ..search.trial import PLAIN, SHORT, VALUE_KINDS, gross
-from . import interventions, triggers
-from .diagnose import SIZE_CAUSES
-from .found import Found
-from .interventions import Intervention
+from ..search.trial import PLAIN, SHORT, VALUE_KINDS
+from ..shrinking import interventions
+from ..shrinking.interventions import Intervention
+from ..shrinking.workbench import Workbench
+from . import triggers
+from .causes import SIZE_CAUSES
 from .positions import safe_size
-from .workbench import Workbench
+from .triggers import Trigger
 
 # Causes with one narrow trigger, which cannot explain a failure that lacks it.
 STRUCTURAL = ("size-boundary", "layout", "stale-state", "nan-swallowed")
@@ -44,37 +45,36 @@ class Scope:
         added = ((kind, change) for change in changes)
         return replace(self, interventions=(*self.interventions, *added))
 
-    def without(self, bench: Workbench, found: Found) -> "Scope":
+    def without(self, bench: Workbench, found: Finding, case: Case) -> "Scope":
         """What remains beside one more finding."""
-        kind, cause, wrong, scope = found.kind, found.cause, found.trial.wrong, self
+        kind, cause, wrong, scope = found.kind, found.cause, found.budget_used, self
         if kind in VALUE_KINDS and cause not in STRUCTURAL:
             # Beside a fault of rounding or range, a faint error is its edge and not another fault.
             scope = replace(scope, floor=max(self.floor, min(PLAIN, wrong * 0.99)))
         if cause == "stale-state":
             return scope  # every attempt starts afresh already
-        if found.hints:
+        if found.hints or cause in ("missing-step", "wrong-factor"):  # it is another function
             return scope.closing(*VALUE_KINDS)
-        if kind == "mutated-input" or found.note or bench.exhausted:
+        if kind == "mutated-input" or not found.repeatable or bench.exhausted:
             return scope.closing(kind)
-        if (space := _spared_sizes(bench, found)) != self.space:
+        if (space := _spared_sizes(bench, found, case)) != self.space:
             return replace(scope, space=space)
-        if change := _least_change(bench, found):
+        if change := _least_change(bench, found, case):
             return scope.changing(kind, change)
         if kind not in VALUE_KINDS:
             return scope.closing(kind)
         if kind != "inaccurate" or cause is None:
             return scope.closing(*VALUE_KINDS)
-        scope = replace(scope, floor=max(gross(self.space.format), SPREAD * wrong))
-        if cause == "epsilon-or-clip":
+        scope = replace(scope, floor=max(self.space.format.gross, SPREAD * wrong))
+        if cause == "epsilon-or-clip" or not self.space.op.logits:
             return scope
         # A narrow type has a narrow range too.
         unmasking = (interventions.without_infinite_rows, interventions.unmasked)
         return scope.changing(kind, *unmasking, interventions.in_range)
 
 
-def _least_change(bench: Workbench, found: Found) -> Intervention | None:
-    case = found.trial.case
-    if triggers.STRIDES in found.triggers:
+def _least_change(bench: Workbench, found: Finding, case: Case) -> Intervention | None:
+    if Trigger.STRIDES in found.triggers:
         return interventions.contiguous
     if not bench.space.op.logits:
         return None
@@ -87,8 +87,8 @@ def _least_change(bench: Workbench, found: Found) -> Intervention | None:
     return next((change for change in changes if triggers.removes(bench, case, change)), None)
 
 
-def _spared_sizes(bench: Workbench, found: Found) -> Space:
-    space, case = bench.space, found.trial.case
+def _spared_sizes(bench: Workbench, found: Finding, case: Case) -> Space:
+    space = bench.space
     if found.cause not in (*SIZE_CAUSES, None) or "n" in space.op.inputs.fixed_axes:
         return space
     if case.n > SHORT:
@@ -97,7 +97,7 @@ def _spared_sizes(bench: Workbench, found: Found) -> Space:
         return replace(space, n=_below(space.n, onset // CREEP if gradual else onset))
     if case.rows > SHORT:
         return replace(space, rows=_below(space.rows, case.rows // CREEP))
-    if triggers.NOT_SQUARE in found.triggers and found.kind not in VALUE_KINDS:
+    if Trigger.NOT_SQUARE in found.triggers and found.kind not in VALUE_KINDS:
         return replace(space, square=True, n=_below(space.n, LONGEST_SQUARE))
     if found.cause == "size-boundary":
         if n := safe_size(bench, case, "n"):

@@ -8,13 +8,17 @@ from ..core.dtypes import Array
 from ..inputs.case import Case
 from ..search.onsets import first_failing
 from ..search.trial import SHORT
-from .rounding import flatten, plain_sides
+from .interventions import plain_sides
 from .shrinker import Shrinker
 from .simplicity import FEW_VALUES, channel_axes, holders, in_use, used_channels
+from .values import flatten
 
 
 def cut(shrinker: Shrinker) -> None:
-    axes = [axis for axis in shrinker.case.sizes if axis not in shrinker.op.inputs.fixed_axes]
+    sizes = shrinker.case.sizes
+    for axis in sorted(sizes, key=sizes.__getitem__)[::-1] if shrinker.reshapes else ():
+        _cut_axis(shrinker, axis)
+    axes = [axis for axis in sizes if axis not in shrinker.op.inputs.fixed_axes]
     for axis in (axis for axis in axes if axis not in ("rows", "n", "d")):
         _cut_axis(shrinker, axis)
     if "rows" in axes:
@@ -79,7 +83,7 @@ def _cut_axis(shrinker: Shrinker, axis: str) -> None:
             return size >= len(order) or shrinker.take(case, axis, np.sort(order[:size]))
 
         edges = (2**power + step for power in range(length.bit_length()) for step in (0, 1))
-        if extent.only:
+        if extent.only and not shrinker.reshapes:
             next(filter(fails, sorted(extent.only)), None)
         elif length <= 64 or not _is_edge(fails, length):
             first_failing(fails, [*sorted({size for size in edges if size < length}), length])

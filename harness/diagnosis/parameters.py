@@ -1,19 +1,19 @@
 """Recognise a kernel that is sound, but computes the op with other parameters, or another op."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ..blame.changes import SHORTEST_CONSTANT
+from ..blame.fitting import least_squares
 from ..core.dtypes import Array
 from ..core.errors import UsageError
 from ..judging.judge import Judge
 from ..ops import OPS
 from ..ops.op import Op
 from ..search.trial import Trial
-from .models import SHORTEST_CONSTANT
 from .probes import Probes
 
 # The parameters that are fitted, each with values to start from.
@@ -24,21 +24,20 @@ STARTS = {
     "label_smoothing": (0.1,),
     "z_loss": (1e-4, 1e-2),
 }
-NEWTON_STEPS, NUDGE, SETTLED = 8, 1e-5, 1e-14
-WORSE = 10  # times the least sum of squares is what dropping digits may cost
-ROUNDED_CONSTANT = 32  # units by which the rounding of a kernel's constants may move a parameter
 FITTED_ON, FEWEST_WRONG = 4, 3  # probes
 CLOSER = 4  # times, than to the op as it was given
 MODERATE = 60.0  # on logits up to this, a kernel is unlikely to have a second fault
 
 
-def other_function(judge: Judge, probes: Probes) -> tuple[str, ...]:
+def other_options(judge: Judge, probes: Probes) -> tuple[str, ...]:
     """The options under which the kernel is right on all probes of moderate size."""
     op = judge.op
     forward = op.forward or op
     if forward.name not in OPS or OPS[forward.name].expect is not forward.expect:
         return ()  # the user's own formula has no parameters of ours
-    trials = [each for each in (probes.failure, *probes.at_shape) if _moderate(op, each)]
+    trials = [
+        each for each in (probes.failure, *probes.near, *probes.others) if _moderate(op, each)
+    ]
     wrong = [each for each in trials if each.wrong]
     if len(wrong) < FEWEST_WRONG:
         return ()
@@ -117,30 +116,11 @@ def _masks(op: Op, failure: Trial) -> Iterator[dict[str, Any]]:
 
 
 def _fitted(judge: Judge, name: str, trials: Sequence[Trial]) -> float | None:
-    """By least squares, with Newton's method on its logarithm; then to as few digits as fit."""
-
     def misses(value: float) -> Array:
-        other = replace(judge, op=judge.op.given({**judge.op.params, name: value}))
+        if not (op := _given(judge.op, {name: value})):
+            return np.array([np.nan])
+        other = replace(judge, op=op)
         measures = (other.measure(each.case, each.outcome.values, "screen") for each in trials)
         return np.concatenate([(each.true - each.got).ravel() for each in measures])
 
-    def size(miss: Array) -> float:
-        return float(np.nan_to_num(miss @ miss, nan=np.inf))
-
-    value, miss = min(((each, misses(each)) for each in STARTS[name]), key=lambda e: size(e[1]))
-    for _ in range(NEWTON_STEPS):
-        slope = (misses(value * (1 + NUDGE)) - miss) / NUDGE
-        step = -float(slope @ miss) / (float(slope @ slope) or math.inf)
-        if not math.isfinite(step):
-            return None
-        value *= math.exp(min(max(step, -1), 1))
-        miss = misses(value)
-        if abs(step) < SETTLED:
-            break
-    if name == "label_smoothing" and value > 1:
-        return None
-    rounding = ROUNDED_CONSTANT * judge.format.accumulator.unit * value
-    for short in (float(f"{value:.{digits}g}") for digits in range(1, 17)):
-        if abs(short - value) <= rounding or size(misses(short)) <= WORSE * size(miss):
-            return short
-    return value
+    return least_squares(misses, STARTS[name], judge.format)

@@ -1,0 +1,215 @@
+"""The ways in which one step can be wrong, whatever program it is in."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..core.dtypes import FORMATS, Array, Format, wide
+from ..core.program import Kind, Step
+
+Function = Callable[..., Any]
+Edit = Callable[[Function], Function]  # from what a step should do to what it does
+
+TF32 = Format("tf32", 11, 127)
+HALVES = (FORMATS["float16"], FORMATS["bfloat16"])
+SHORT_SUM = 8  # terms: so few roundings that each can be predicted
+PARTIAL_SUMS = (1, 8, 64, 512)  # terms that may be added soundly before a narrow sum takes them
+ROUNDING_NOISE = 0.8  # a narrower type decides the values themselves, at least now and then
+COARSEST = 0.03  # relative; an exp that is built from the bits of a float is this far off
+SHORTEST_CONSTANT = 5e-3  # relative; log2(e) as 1.44 is within this
+
+
+@dataclass(frozen=True)
+class Change:
+    cause: str
+    mistake: str  # completes "as if", with {} for the step
+    edit: Edit
+    noise: float = 0.0  # as in Suspect
+
+
+def after(change: Function) -> Edit:
+    return lambda function: lambda *operands: change(function(*operands))
+
+
+def before(change: Function) -> Edit:
+    return lambda function: lambda *operands: function(*map(change, operands))
+
+
+def instead(other: Function) -> Edit:
+    return lambda function: other
+
+
+def rounded_to(format: Format) -> Function:
+    """Narrower types are made from float32's bits, as their own module is slow to import."""
+    if format.max_exponent == 127 and (dropped := 24 - format.precision):
+        half, kept = 2 ** (dropped - 1), 2**32 - 2**dropped
+        # To nearest, and ties to even.
+        return lambda x: _from_bits((_bits(x) + (half - 1) + (_bits(x) >> dropped & 1)) & kept)
+    return lambda x: wide(format.round(x))
+
+
+def _bits(x: Array) -> Array:
+    return np.asarray(x, np.float32).view(np.uint32)
+
+
+def _from_bits(bits: Array) -> Array:
+    return wide(np.asarray(bits).view(np.float32))
+
+
+def roundings(name: str, narrow: Format) -> Change:
+    cause = "narrow-accumulator" if name == "sum" and narrow in HALVES else "low-precision"
+    cause = {"amax": "wrong-shift"}.get(name, cause)
+    return Change(cause, f"{{}} were rounded to {narrow.name}", after(rounded_to(narrow)))
+
+
+def omissions(step: Step) -> Iterator[Change]:
+    """A step that is left out passes one of its operands on."""
+    backward = bool(step.origin and step.origin.backward)
+    if not backward:
+        yield Change("missing-step", "{} were 0", after(np.zeros_like))
+    for at, operand in enumerate(step.operands):
+        fits = operand.shape == step.shape or (step.size > operand.size and step.terms == 1)
+        if operand.varies and operand.holds_floats and fits and step.kind is not Kind.PRODUCT:
+            yield Change("missing-step", "{} were left out", functools.partial(_passing_on, at))
+    if backward:
+        yield Change("missing-step", "{} lacked a term", after(np.zeros_like))
+
+
+def _passing_on(at: int, function: Function) -> Function:
+    return lambda *operands: np.broadcast_to(operands[at], np.shape(function(*operands)))
+
+
+def scaled(factor: float) -> Change:
+    edit = after(lambda y: y * factor)
+    if abs(factor - 1) < SHORTEST_CONSTANT:
+        return Change("low-precision", f"a factor in {{}} were off by {abs(factor - 1):.0e}", edit)
+    words = {2: "doubled", 0.5: "halved", -1: "negated"}.get(factor, f"multiplied by {factor:.4g}")
+    return Change("wrong-factor", f"{{}} were {words}", edit)
+
+
+def slipped_masks() -> Iterator[Change]:
+    """The edge of a causal mask or of a window is off by one."""
+    for words, join in (("more", np.maximum), ("fewer", np.minimum)):
+        for side, shift in (("later", 1), ("earlier", -1)):
+            slip = functools.partial(_slipped, join, shift)
+            mistake = f"the mask in {{}} were off by one, with one {words} {side} position"
+            yield Change("masking", mistake, before(slip))
+
+
+def _slipped(join: np.ufunc, shift: int, x: Array) -> Array:
+    if not is_mask(x):
+        return x
+    columns = (np.arange(x.shape[-1]) - shift).clip(0, x.shape[-1] - 1)
+    return np.asarray(join(x, x[..., columns]))
+
+
+def is_mask(x: Array) -> bool:
+    return x.ndim > 1 and (x.dtype == bool or bool(((x == 0) | (x < -1e4)).all()))
+
+
+def narrow_sums(terms: int) -> Iterator[Change]:
+    for half in HALVES:
+        edits = [instead(_in_order(half, k)) for k in PARTIAL_SUMS if k < terms or k == 1]
+        for edit in (after(rounded_to(half)), *edits):
+            mistake = f"{{}} were added up in {half.name}"
+            yield Change("narrow-accumulator", mistake, edit, float(terms > SHORT_SUM))
+
+
+def running_sums() -> Iterator[Change]:
+    for half in HALVES:
+        edit = instead(lambda x, half=half: wide(np.add.accumulate(half.round(x), axis=-1)))
+        yield Change("narrow-accumulator", f"{{}} were added up in {half.name}", edit, 1.0)
+
+
+def narrow_products() -> Iterator[Change]:
+    for half in HALVES:
+        mistake = f"the products of {{}} were added up in {half.name}"
+        yield Change("narrow-accumulator", mistake, functools.partial(_in_blocks, half), 1.0)
+
+
+def _in_blocks(format: Format, multiply: Function) -> Function:
+    def product(a: Array, b: Array) -> Array:
+        total, size = np.zeros(()), max(1, a.shape[-1] // 64)
+        for at in range(0, a.shape[-1], size):
+            part = multiply(a[..., at : at + size], b[..., at : at + size, :])
+            total = rounded_to(format)(total + part)
+        return total
+
+    return product
+
+
+def _in_order(format: Format, at_once: int) -> Function:
+    def add(terms: Array) -> Array:
+        partial = np.add.reduceat(terms, np.arange(0, terms.shape[-1], at_once), axis=-1)
+        return wide(np.add.accumulate(format.round(partial), axis=-1)[..., -1:])
+
+    return add
+
+
+def block_edges(n: int) -> list[int]:
+    """Where the last block of n may start. Shrinking ends one past a limit, whatever that is."""
+    sizes = [2**power for power in range(1, (n - 1).bit_length())]
+    return sorted({n - 1, *sizes[-1:], *(n - n % size for size in sizes)} - {0, n}, reverse=True)
+
+
+def lost_tails(terms: int, product: bool = False) -> Iterator[Change]:
+    def head(kept: int, function: Function) -> Function:
+        if product:
+            return lambda a, b: function(a[..., :kept], b[..., :kept, :])
+        return lambda x: function(x[..., :kept])
+
+    for kept in block_edges(terms):
+        mistake = f"{{}} left out its terms from index {kept} on"
+        yield Change("size-boundary", mistake, functools.partial(head, kept))
+
+
+def narrow_operands() -> Iterator[Change]:
+    """Of a matrix product. Hardware may round them, or cut them."""
+    for cut in (rounded_to(TF32), lambda x: _from_bits(_bits(x) & 0xFFFFE000)):
+        yield Change("low-precision", "the operands of {} were TF32", before(cut), ROUNDING_NOISE)
+    for half in HALVES:
+        mistake = f"the operands of {{}} were rounded to {half.name}"
+        yield Change("low-precision", mistake, before(rounded_to(half)), ROUNDING_NOISE)
+
+
+def approximations(format: Format) -> Iterator[Change]:
+    """Of a function: off by some share in one direction or the other, but exact at 0."""
+
+    def coarse(error: float, function: Function) -> Function:
+        return lambda x: function(x) * (1 + error * np.sign(np.sin(1e3 * x.clip(-1e3, 1e3))))
+
+    for thirds in range(math.ceil(math.log(COARSEST / format.unit, 3))):
+        error = COARSEST / 3**thirds
+        mistake = f"{{}} were an approximation that is off by about {error:.0e}"
+        yield Change("low-precision", mistake, functools.partial(coarse, error), 1.0)
+
+
+# Changes with a positive constant c, which is fitted: what they do, and what they give.
+Bound = tuple[str, Callable[[Array, float], Array]]
+EPSILONS: tuple[Bound, ...] = (
+    ("{c} were added to {}", lambda y, c: y + c),
+    ("{} had a floor of {c}", np.maximum),
+    ("{} became 0 under {c}", lambda y, c: np.where(y < c, 0, y)),
+)
+CLIPS: tuple[Bound, ...] = (
+    ("{} were clipped to ±{c}", lambda y, c: y.clip(-c, c)),
+    ("{} were at most {c}", np.minimum),
+    ("{} had a floor of -{c}", lambda y, c: np.maximum(y, -c)),
+    (
+        "{} were at most {c} below its row's maximum",
+        lambda y, c: np.maximum(y, np.atleast_1d(y).max(-1, keepdims=True) - c).reshape(y.shape),
+    ),
+)
+FINITE_MASK: Bound = (
+    "{} held -{c} where it is masked, and not -inf",
+    lambda y, c: np.where(y == -np.inf, -c, y),
+)
+
+
+def bounded(cause: str, bound: Bound, c: float) -> Change:
+    mistake, function = bound
+    return Change(cause, mistake.replace("{c}", f"{c:.3g}"), after(lambda y: function(y, c)))

@@ -1,0 +1,205 @@
+"""Which suspect predicts a kernel's results, on values that it was not fitted to."""
+
+import enum
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..core.dtypes import Array, Format
+from .changes import scaled
+from .fitting import least_squares, mildest
+from .observation import Observation, Suspect
+from .suspects import Clues, Family, Lineup, Place
+
+# The shares of a kernel's error that an exact and a close prediction may leave.
+EXACT_SHARE, CLOSE_SHARE = 0.02, 0.25
+# A prediction of the size of rounding noise may be this many times too low, or too high.
+LOW, HIGH = 4, 16
+CLEAR = 30  # a suspect is refuted where it errs this many times more than the kernel
+FEWEST_PREDICTED = 3
+# Predictions that it takes to outweigh a refutation. Noise often spares a kernel by luck.
+ODDS, NOISY_ODDS = 5, 2
+LOST_OTHERWISE = 0.5  # of the predictions may be of an overflow where the kernel gives a number
+MOST_WORK = 2**27  # values that the suspects may compute on the failing input
+# With one input only: the digits that must be right, in bits, to pick one in some hundreds.
+FEWEST_BITS = 12
+
+
+class Prediction(enum.Enum):
+    EXACT = enum.auto()  # the kernel is wrong, with the suspect's values
+    CLOSE = enum.auto()
+    LOST = enum.auto()  # both lose outputs to NaN or an infinity, but not the same ones
+    SIZE = enum.auto()  # it is wrong by about as much as the suspect
+    MISSED = enum.auto()  # in a way that the suspect does not predict
+    REFUTED = enum.auto()  # the suspect is wrong, and the kernel is not
+    RIGHT = enum.auto()  # both are
+
+
+PREDICTED = {Prediction.EXACT: 4, Prediction.CLOSE: 3, Prediction.LOST: 2, Prediction.SIZE: 1}
+POINTS = PREDICTED | {Prediction.REFUTED: -3}
+_AGAINST = (Prediction.MISSED, Prediction.REFUTED)
+GROSS_CAUSES = ("missing-step", "wrong-factor", "masking")
+
+
+@dataclass(frozen=True)
+class Probed:
+    """A failure, and fresh inputs on which a suspect has to predict the kernel."""
+
+    failure: Observation
+    near: Sequence[Observation]  # changes to the failing values
+    others: Sequence[Observation]
+    far: Sequence[Observation]  # of other shapes, on which the kernel may take another path
+
+
+def compare(suspect: Suspect, seen: Observation, format: Format) -> Prediction:
+    predicted = seen.predicted(suspect)
+    errors, modelled = seen.errors, seen.errors_of(predicted)
+    error, expected = errors.max(), modelled.max()
+    stark = max(format.gross, CLEAR)
+    if seen.wrong and expected:
+        if error == expected == math.inf:
+            same = np.array_equal(np.isinf(errors), np.isinf(modelled))
+            return Prediction.EXACT if same else Prediction.LOST
+        left = seen.apart(predicted, seen.got).max()
+        if left <= CLOSE_SHARE * (error + 1) < math.inf and expected > error / 2:
+            return Prediction.EXACT if left <= 0.5 + EXACT_SHARE * error else Prediction.CLOSE
+        if expected == math.inf and error > stark:  # kernels differ in what an overflow becomes
+            return Prediction.SIZE
+        at = errors.argmax()
+        miss, modelled_miss = seen.got[at] - seen.true[at], predicted[at] - seen.true[at]
+        # An error that takes half of a value away is no noise, and so has a direction.
+        opposed = abs(miss) > abs(seen.true[at]) / 2 and miss * modelled_miss < 0
+        alike = modelled[at] * CLEAR > error and expected / HIGH <= error <= expected * LOW
+        if suspect.noise and alike and not opposed:
+            return Prediction.SIZE
+    if expected > LOW and error < max(1, min(expected, stark) / CLEAR):
+        return Prediction.REFUTED
+    return Prediction.MISSED if seen.wrong else Prediction.RIGHT
+
+
+def _tally(suspect: Suspect, probed: Probed, format: Format) -> Counter[Prediction]:
+    """Empty unless it predicts the failure and most others near it, and is seldom refuted."""
+    failure, tally, nothing = probed.failure, Counter[Prediction](), Counter[Prediction]()
+    if compare(suspect, failure, format) not in PREDICTED:
+        return nothing
+    odds, plain = NOISY_ODDS if suspect.noise else ODDS, min(failure.wrong, format.gross) / LOW
+    for group in (probed.near, probed.others):
+        for seen in group:
+            prediction = compare(suspect, seen, format)
+            # A far fainter error than the failure's may be another fault's, as may a lost value.
+            alike = plain < seen.wrong and (seen.wrong < math.inf or failure.wrong == math.inf)
+            tally[prediction] += prediction is not Prediction.MISSED or alike
+            if tally[Prediction.REFUTED] * odds > len(probed.near) + len(probed.others):
+                return nothing
+        if 2 * tally[Prediction.MISSED] > sum(tally[each] for each in PREDICTED):
+            return nothing
+    far = (compare(suspect, seen, format) for seen in probed.far)
+    tally.update(each for each in far if each in PREDICTED)
+    predicted, by_size = sum(tally[each] for each in PREDICTED), tally[Prediction.SIZE]
+    refuted = predicted < max(FEWEST_PREDICTED, odds * tally[Prediction.REFUTED])
+    # Many a small mistake has errors of some size, so that alone must leave few unexplained.
+    vague = tally[Prediction.MISSED] * ODDS > predicted and 2 * by_size > predicted
+    too_noisy = by_size > max(suspect.noise, LOST_OTHERWISE) * predicted
+    return nothing if refuted or vague or too_noisy else tally
+
+
+def _candidates(lineup: Lineup, most_work: int) -> Iterator[tuple[Suspect, bool]]:
+    """Each suspect, and whether it has a constant that was fitted to the failure."""
+    failure = lineup.failure
+    bounded = (each for family in lineup.families() for each in _bounded(lineup, family))
+    factors = (_scaled(place, failure, lineup.format) for place in lineup.scalable())
+    for fitted, suspects in ((False, lineup.fixed()), (True, bounded), (True, factors)):
+        for suspect in suspects:
+            if failure.work > most_work:
+                return
+            if suspect:
+                yield suspect, fitted
+
+
+def _bounded(lineup: Lineup, family: Family) -> list[Suspect]:
+    """With the mildest constant that is as wrong as the kernel."""
+    failure, goal = lineup.failure, lineup.failure.errors.max() * (1 - CLOSE_SHARE / 16)
+
+    def as_wrong(c: float) -> bool:
+        return bool(failure.errors_of(failure.predicted(family.suspect(c))).max() >= goal)
+
+    if not (found := mildest(as_wrong, family.mildest, family.harshest)):
+        return []
+    # A programmer's constants are round, and a bound is where failures start.
+    likely = dict.fromkeys(
+        (float(f"{found:.1g}"), float(f"{found:.2g}"), found, lineup.clues.onset or found)
+    )
+    low, high = sorted((family.mildest, family.harshest))
+    return [family.suspect(c) for c in likely if low <= c <= high]
+
+
+def _scaled(place: Place, seen: Observation, format: Format) -> Suspect | None:
+    def misses(factor: float) -> Array:
+        predicted = seen.predicted(place.suspect(scaled(factor)), stored=False)
+        return np.asarray(np.nan_to_num((predicted - seen.got) / seen.budget, posinf=0, neginf=0))
+
+    factor = seen.errors.max() < math.inf and least_squares(misses, [1.0], format)
+    return place.suspect(scaled(factor)) if factor else None
+
+
+def blamed(probed: Probed, format: Format, names: Sequence[str], clues: Clues) -> Suspect | None:
+    """The best suspect. Its `noise` is 0 if it predicted values, and not just errors' sizes."""
+    if not any(each.got.any() for each in (probed.failure, *probed.others)):
+        return None  # nearly any step could make it return zeros
+    wrong = sum(1 for each in (*probed.near, *probed.others, *probed.far) if each.wrong)
+    record, best = 0, None
+    # A shrunk input may lack some steps, or leave a constant open.
+    for seen in (probed.failure, *[each for each in probed.far if each.wrong][:1]):
+        lineup = Lineup(seen, format, names, clues)
+        for suspect, _ in _candidates(lineup, MOST_WORK):
+            tally = _tally(suspect, probed, format)
+            score = sum(tally[each] * points for each, points in POINTS.items())
+            if score > record and (held := _at_other_shapes(suspect, lineup, probed.far)):
+                by_size = 2 * tally[Prediction.SIZE] > sum(tally[each] for each in PREDICTED)
+                record, best = score, replace(held, noise=suspect.noise * by_size)
+                if record == wrong * POINTS[Prediction.EXACT]:  # none can do better
+                    return best
+    return best
+
+
+def _at_other_shapes(
+    suspect: Suspect, lineup: Lineup, far: Sequence[Observation]
+) -> Suspect | None:
+    """On a tiny input many a gross change fits by chance, so it has to fit a larger one too."""
+    format, outcomes = lineup.format, [compare(suspect, each, lineup.format) for each in far]
+    missed = [seen for seen, each in zip(far, outcomes, strict=True) if each in _AGAINST]
+    if suspect.cause not in GROSS_CAUSES or len(missed) <= sum(
+        each in PREDICTED for each in outcomes
+    ):
+        return suspect
+    for place in (each for each in lineup.scalable() if each.sites == [suspect.site]):
+        again = _scaled(place, missed[0], format) if suspect.cause == "wrong-factor" else None
+        if (
+            again
+            and missed[0].got.size > 1
+            and compare(again, missed[0], format) is Prediction.EXACT
+        ):
+            return replace(suspect, mistake=f"{place.words} had a factor that depends on the input")
+    return None
+
+
+def blamed_on_one_input(seen: Observation, format: Format, names: Sequence[str]) -> Suspect | None:
+    """Where the kernel can't be called again, its other values stand in for fresh inputs."""
+    record, best = float(FEWEST_BITS), None
+    for suspect, fitted in _candidates(Lineup(seen, format, names, Clues()), MOST_WORK // 2):
+        left, errors = seen.apart(seen.predicted(suspect), seen.got), seen.errors
+        # A value that is about to be rounded may go either way, so a few may be missed.
+        if np.count_nonzero(~(left <= 1 + EXACT_SHARE * errors)) > EXACT_SHARE * np.sum(errors > 1):
+            continue
+        _, distinct = np.unique(np.where(errors > 1, seen.got, np.nan), return_index=True)
+        gains = np.log2(errors[distinct].clip(1, 2.0**30) / left[distinct].clip(1, 2.0**30))
+        lost = min(np.isinf(errors).sum(), np.isfinite(errors).sum()) * (not fitted)
+        gains = np.sort(gains[np.isfinite(errors[distinct])])[: -1 if fitted else None]
+        if (bits := gains.sum() + lost / 4) > record * (1.1 if best else 1):
+            record, best = bits, replace(suspect, noise=0.0)
+            if left.max() <= 1:
+                break
+    return best

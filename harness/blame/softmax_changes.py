@@ -1,0 +1,176 @@
+"""The mistakes that take more than one changed value to describe, all of them in a softmax."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..budgets.cores import Core, peak, same
+from ..core.dtypes import FORMATS, Array, Format
+from ..core.program import row_sums
+from .changes import HALVES, SHORT_SUM, Function, after, block_edges, rounded_to
+
+LOG2_E = math.log2(math.e)
+
+
+class Variant(NamedTuple):
+    cause: str
+    mistake: str  # completes "as if", with {} for the softmax
+    core: Core
+    noise: float = 0.0  # as in Suspect
+
+
+def in_range_of(work: Function) -> Core:
+    """Its exponentials overflow and underflow, but it has no other rounding to be known by."""
+    return Core(exp=after(work)(np.exp), total=after(work)(row_sums), recomputes=True)
+
+
+def no_shift(x: Array) -> Array:
+    return np.zeros_like(x[..., :1])
+
+
+def of_large_logits(format: Format, n: int) -> Iterator[Variant]:
+    works = [rounded_to(each) for each in dict.fromkeys((format.accumulator, format))]
+    for work in (*works, same):
+        for absorbed in (None, same):
+            core = replace(in_range_of(work), shift=no_shift, absorbed=absorbed)
+            yield Variant("no-shift", "{} did not subtract each row's maximum", core)
+    sound = Core(work=works[0])
+    for work in works:
+        mistake = "{} subtracted a rounded logsumexp from the logits"
+        yield Variant("offset-absorption", mistake, replace(sound, absorbed=work), 1.0)
+        # Hardware that flushes subnormal values loses a probability sooner.
+        flushed = after(lambda p: np.where(p < FORMATS["float32"].tiny, 0, p))(work)
+        for stored in (work, flushed):
+            for skips in (False, True):
+                core = replace(sound, before_log=stored, skips_zeros=skips)
+                yield Variant("log-of-softmax", "{} took the log of a rounded probability", core)
+        for name, shift in _shifts(n).items():
+            core = replace(in_range_of(work), shift=shift)
+            yield Variant("wrong-shift", f"{{}} subtracted {name}, and not the row's maximum", core)
+        yield _fused(work)
+
+
+def of_rounding(format: Format) -> Iterator[Variant]:
+    for half in HALVES:
+        rounded, name = rounded_to(half), half.name
+        core = replace(in_range_of(rounded_to(format.accumulator)), shift=after(rounded)(peak))
+        yield Variant("wrong-shift", f"the maximum in {{}} were rounded to {name}", core)
+        mistake = f"{{}} worked from a logsumexp that was stored in {name}"
+        for stores in (False, True):
+            yield Variant("low-precision", mistake, Core(absorbed=rounded, stores_output=stores))
+        mistake = f"the gradient of {{}} squared a sum in {name}"
+        yield Variant("narrow-accumulator", mistake, Core(squared_total=rounded))
+    for work in dict.fromkeys((format.accumulator, format)):
+        for scale in (LOG2_E, 8.0):  # for exp2; and a product of 64 channels, before its scale
+            core = Core(load=functools.partial(_scaled_first, rounded_to(work), scale))
+            mistake = f"{{}} scaled the logits in {work.name} before it subtracted their maximum"
+            yield Variant("low-precision", mistake, core, 0.8)
+    mistake = "the exp in {} built its exponent from bits, which wrap"
+    yield Variant("low-precision", mistake, Core(exp=_wrapping_exp), 0.8)
+
+
+def _scaled_first(rounded: Function, scale: float, x: Array) -> Array:
+    return np.asarray(rounded(x * scale) / scale)
+
+
+def _shifts(n: int) -> dict[str, Function]:
+    shifts: dict[str, Function] = {
+        "a maximum that starts at 0": lambda x: np.maximum(peak(x), 0),
+        "the row's mean": lambda x: row_sums(x) / x.shape[-1],
+        "the row's first logit": lambda x: x[..., :1],
+        "the row's last logit": lambda x: x[..., -1:],
+        "the row's minimum": lambda x: -peak(-np.where(np.isinf(x), np.inf, x)),
+        "the largest absolute value": lambda x: peak(np.abs(np.where(np.isinf(x), 0, x))),
+        "the size of the maximum": lambda x: np.abs(peak(x)),
+        "minus the maximum": lambda x: -peak(x),
+        "the maximum of the whole batch": lambda x: peak(x.reshape(1, -1)) + no_shift(x),
+        "the maximum of the first row": lambda x: peak(x).flat[0] + no_shift(x),
+        "the maximum times log2(e)": lambda x: peak(x) * LOG2_E,
+        "the maximum over log2(e)": lambda x: peak(x) / LOG2_E,
+    }
+    if n <= SHORT_SUM:  # if it takes a long row to show, it is a mistake at the edge of a block
+        shifts["a maximum without the last logit"] = lambda x: peak(x[..., :-1])
+        shifts["a maximum without the first logit"] = lambda x: peak(x[..., 1:])
+    return shifts
+
+
+def _fused(work: Function) -> Variant:
+    scale = float(work(np.array(LOG2_E)))
+    core = Core(
+        load=lambda x: x * scale,
+        shift=after(work)(peak),
+        exp=after(work)(np.exp2),
+        total=lambda e: np.where(row_sums(e) == 0, 1, row_sums(e)),  # as FlashAttention guards it
+    )
+    mistake = "{} took exp2(x·c - round(max·c)) in one fused multiply-add"
+    return Variant("fused-shift", mistake, core)
+
+
+def _wrapping_exp(x: Array) -> Array:
+    """2^k is put together as a float32, with no check that k is in its range."""
+    power = np.maximum(x * LOG2_E, -(2**30))
+    whole = np.rint(power)
+    return np.asarray(np.exp2(power - whole) * ((whole.astype(np.int32) + 127) << 23).view("f4"))
+
+
+def of_blocks(core: Core, n: int) -> Iterator[Variant]:
+    """Mistakes at the edge of a block, in rows of n."""
+    for kept in block_edges(n):
+        yield from _of_a_tail(core, kept)
+    sizes = [2**power for power in range(1, (n - 1).bit_length())]
+    for size in dict.fromkeys([n - 1, *sizes[::-1]] if n > 2 else []):
+        yield from _unjoined(core, size)
+    for block in (2**power for power in range(1, max(n.bit_length(), 12) + 1) if n % 2**power):
+        yield padded(core, block, 0.0)
+
+
+def _of_a_tail(core: Core, kept: int) -> Iterator[Variant]:
+    def head(x: Array) -> Array:
+        return x[..., :kept]
+
+    summed = after(row_sums)(head)
+    cores = {
+        "the sums in {} left out the columns from": replace(core, total=summed, other_sums=summed),
+        "the maximum and the sum in {} left out the columns from": replace(core, summed=head),
+    }
+    if kept > 1:
+        cores["the maximum in {} left out the columns from"] = replace(
+            core, shift=after(peak)(head)
+        )
+        wrapped = replace(core, load=lambda x: x[..., np.arange(x.shape[-1]) % kept])
+        cores["{} read the first columns again from"] = wrapped
+    return (Variant("size-boundary", f"{words} {kept} on", each) for words, each in cores.items())
+
+
+def _unjoined(core: Core, size: int) -> Iterator[Variant]:
+    def by_block(reduce: np.ufunc, running: bool = False) -> Function:
+        def step(x: Array) -> Array:
+            parts = reduce.reduceat(x, np.arange(0, x.shape[-1], size), axis=-1)
+            parts = reduce.accumulate(parts, axis=-1) if running else parts
+            return np.where(np.isinf(parts), 0, parts)[..., np.arange(x.shape[-1]) // size]
+
+        return step
+
+    unscaled = f"{{}} joined blocks of {size} without rescaling them to one maximum"
+    for shift in (by_block(np.maximum, running=True), by_block(np.maximum)):
+        yield Variant("size-boundary", unscaled, replace(core, term_shift=shift))
+        yield Variant("size-boundary", unscaled, replace(core, shift=shift))
+    alone = replace(core, shift=by_block(np.maximum), total=by_block(np.add))
+    yield Variant("size-boundary", f"{{}} normalised each block of {size} by itself", alone)
+
+
+def padded(core: Core, block: int, fill: float) -> Variant:
+    def pad(x: Array) -> Array:
+        return np.concatenate([x, np.full((*x.shape[:-1], -x.shape[-1] % block), fill)], axis=-1)
+
+    mistake = f"{{}} padded each row with {fill:.3g}, and not with -inf"
+    return Variant("size-boundary", mistake, replace(core, summed=pad))
+
+
+def floored(work: Format, depth: float) -> Variant:
+    core = replace(in_range_of(rounded_to(work)), shift=lambda x: np.maximum(peak(x), -depth))
+    return Variant("wrong-shift", "the maximum in {} started at a finite value, not at -inf", core)

@@ -1,0 +1,282 @@
+"""Each change that may be tried, at each step of a program where it makes sense."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..budgets.cores import Core, peak, same
+from ..core.dtypes import FORMATS, Array, Format
+from ..core.program import Evaluate, Kind, Step, row_sums
+from . import changes, softmax_changes
+from .changes import HALVES, Change, Edit, after, rounded_to
+from .observation import Observation, Site, Suspect
+from .softmax_changes import Variant
+
+# The steps inside a softmax: the field of Core that does each, its name as a step, and in words.
+_PARTS = {
+    "exp": ("exp", "the exp in {}"),
+    "total": ("sum", "the sum in {}"),
+    "log": ("log", "the log in {}"),
+    "probability": ("softmax", "the probability in {}"),
+    "other_sums": ("sum", "the row sum in the gradient of {}"),
+    "before_log": ("softmax", "the probability before the log in {}"),
+}
+_GUARDED = {"log", "log2", "div", "reciprocal", "sqrt", "rsqrt", "xlogy"}  # by an epsilon, often
+_ON_LOGITS = {"softmax", "log_softmax", "logsumexp", "softmax_backward", "log_softmax_backward"}
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What a failure is known to depend on, which rules some suspects out."""
+
+    values: bool = True  # it passes on ordinary values
+    size: bool = True  # it passes at some other size, or no other may be tried
+    recurs: bool = False  # and fails again one column past a whole block
+    onset: float | None = None  # the least size of logit at which it fails
+
+
+@dataclass(frozen=True)
+class Family:
+    """A suspect with one positive constant, which lies between these."""
+
+    suspect: Callable[[float], Suspect]
+    mildest: float
+    harshest: float
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a change is made: a step, one part of the softmaxes, or several steps alike."""
+
+    words: str
+    name: str
+    step: Step  # the first of them
+    sites: Sequence[Site]
+    edited: Callable[[Edit], Evaluate]
+
+    def suspect(self, change: Change) -> Suspect:
+        mistake, evaluate = change.mistake.replace("{}", self.words), self.edited(change.edit)
+        sites = frozenset(self.sites)
+        return Suspect(change.cause, mistake, sites, evaluate, self.sites[0], change.noise)
+
+
+def _edited_step(edit: Edit) -> Evaluate:
+    return lambda step, operands: edit(step.function if step.operands else same)(*operands)
+
+
+def _edited_part(part: str, edit: Edit) -> Evaluate:
+    changed: dict[str, Any] = {part: edit(getattr(Core(), part) or same)}
+    return _in_the_way_of(Core(**changed))
+
+
+def _in_the_way_of(core: Core) -> Evaluate:
+    """A softmax that is written out step by step has the core's maximum and exp."""
+
+    def evaluate(step: Step, operands: Sequence[Array]) -> Any:
+        if step.kind is Kind.SOFTMAX:
+            return getattr(core, step.name)(*operands)
+        if step.name == "mul":
+            return step.function(*operands) if core.skips_zeros else operands[0] * operands[-1]
+        return core.exp(*operands) if step.name == "exp" else core.shift(*operands)[..., :1]
+
+    return evaluate
+
+
+class Lineup:
+    """The suspects for one program. Of two that predict as well, the earlier is named."""
+
+    def __init__(
+        self, failure: Observation, format: Format, names: Sequence[str], clues: Clues
+    ) -> None:
+        """`names` are those of the arguments, by their places in the call."""
+        self.failure, self.format, self.names, self.clues = failure, format, names, clues
+        self.first = {site: step for step, site in reversed(failure.sites.items())}
+        self.steps = [self._at(site) for site in dict.fromkeys(failure.sites.values())]
+        family = [each for each in self.steps if each.step.kind is Kind.SOFTMAX]
+        self.parts = [self._part(name, family) for name in _PARTS] if family else []
+        self.softmaxes = family or [each for each in self.steps if _is_shift_or_exp(each.step)]
+        self.n = max((each.step.terms for each in self.softmaxes), default=1)
+        self.readers: dict[Step, set[str]] = {}
+        for step in reversed(failure.program.steps):
+            reading = self.readers.get(step, set()) if step.kind is Kind.VIEW else {step.name}
+            for operand in step.operands:
+                self.readers.setdefault(operand, set()).update(reading)
+
+    def _at(self, site: Site) -> Place:
+        return Place(self._words(site), site.name, self.first[site], [site], _edited_step)
+
+    def _words(self, site: Site) -> str:
+        if site.name == "argument":
+            return f"`{self.names[site.number]}`"
+        if not site.expression:
+            return f"the {site.name} step{' of the gradient' * site.origin.backward}"
+        if site.origin.backward:
+            return f"the gradient of `{site.expression}`"
+        last = max((e for e in self.first if e.origin == site.origin), key=self._serial)
+        return f"{f'the {site.name} step of ' * (site != last)}`{site.expression}`"
+
+    def _serial(self, site: Site) -> int:
+        return self.first[site].serial
+
+    def _part(self, part: str, family: Sequence[Place]) -> Place:
+        name, words = _PARTS[part]
+        sites, edited = [each.sites[0] for each in family], functools.partial(_edited_part, part)
+        return Place(words.format(_whole(family[0])), name, family[0].step, sites, edited)
+
+    def _all(self, words: str, places: Sequence[Place]) -> list[Place]:
+        sites = [each.sites[0] for each in places]
+        return [replace(places[0], words=words, sites=sites)] if places[1:] else []
+
+    def _variant(self, variant: Variant) -> Suspect:
+        cause, mistake, core, noise = variant
+        products = [e for e in self.steps if e.name == "mul" and e.sites[0].is_built_in]
+        places = [*self.softmaxes, *(() if core.skips_zeros else products)]
+        sites, words = frozenset(each.sites[0] for each in places), _whole(places[0])
+        mistake = mistake.replace("{}", words)
+        return Suspect(cause, mistake, sites, _in_the_way_of(core), places[0].sites[0], noise)
+
+    def fixed(self) -> Iterator[Suspect]:
+        """Those with no constant to fit."""
+        named = [*self.parts, *self.steps]
+        for place in (each for each in named if each.name == "sum"):
+            yield from map(place.suspect, changes.narrow_sums(place.step.terms))
+        yield from map(self._variant, self._of_softmaxes() if self.softmaxes else ())
+        for place in self.steps:
+            if place.step.kind is Kind.PRODUCT and place.step.name == "matmul":
+                yield from map(place.suspect, changes.lost_tails(place.step.terms, product=True))
+            if place.name == "cumsum":
+                yield from map(place.suspect, changes.running_sums())
+            if any(self._is_a_mask(each) for each in place.step.operands):
+                yield from map(place.suspect, changes.slipped_masks())
+            if place.name in ("div", "mul") and place.step.size == 1 and _summed(place.step):
+                mistake = f"{place.words} divided by the number of all terms, ignored ones too"
+                sites, site = frozenset(place.sites), place.sites[0]
+                yield Suspect("wrong-factor", mistake, sites, _mean_of_all, site)
+        for place in (each for each in named if each.name == "sum" and self.clues.size):
+            yield from map(place.suspect, changes.lost_tails(place.step.terms))
+        for place in self._outermost_first():
+            yield from map(place.suspect, changes.omissions(place.step))
+        for place in self.parts[-2:-1]:
+            yield place.suspect(Change("missing-step", "{} were left out", after(np.zeros_like)))
+        for factor in (-1, 2, 0.5):
+            yield from (each.suspect(changes.scaled(factor)) for each in self._outermost_first())
+        for place in (each for each in self.steps if each.name == "argument"):
+            yield place.suspect(Change("missing-step", "{} were 1", after(np.ones_like)))
+        yield from self._of_precision()
+
+    def _is_a_mask(self, step: Step) -> bool:
+        return not step.varies and changes.is_mask(self.failure.exact[step])
+
+    def _outermost_first(self) -> list[Place]:
+        """Several steps in a row can make one term 0. The step that holds the term is named."""
+        forward = [each for each in self.steps if not each.sites[0].origin.backward]
+        backward = [each for each in self.steps if each.sites[0].origin.backward]
+        return sorted([*backward, *forward[::-1]], key=lambda e: e.step.kind is Kind.MOVE)
+
+    def _of_softmaxes(self) -> Iterator[Variant]:
+        sound, n = Core(work=rounded_to(self.format.accumulator)), self.n
+        for change in changes.narrow_sums(n):
+            narrow = change.edit(row_sums)
+            core, mistake = replace(sound, total=narrow, other_sums=narrow), change.mistake
+            yield Variant(change.cause, mistake.format("the sums in {}"), core, change.noise)
+        if self.clues.recurs:  # or it could not be told from a maximum that starts at 0
+            yield softmax_changes.padded(sound, 8, 0.0)
+            core = replace(sound, shift=lambda x: np.maximum(peak(x), 0))
+            yield Variant("size-boundary", "the maximum in {} took in padding of 0", core)
+        if self.clues.values:
+            yield from softmax_changes.of_large_logits(self.format, n)
+        if self.clues.size:
+            yield from softmax_changes.of_blocks(sound, n)
+
+    def _of_precision(self) -> Iterator[Suspect]:
+        narrower = [FORMATS["float32"], *HALVES][self.format.name != "float64" :]
+        for narrow in narrower:
+            for place in (*self.steps, *self.parts[:-1]):
+                yield place.suspect(changes.roundings(place.name, narrow))
+        products = [each for each in self.steps if each.step.kind is Kind.PRODUCT]
+        for place in (*self._all("every matrix product", products), *products):
+            yield from map(place.suspect, changes.narrow_operands())
+        for place in (each for each in products if each.name == "matmul"):
+            yield from map(place.suspect, changes.narrow_products())
+        for narrow in narrower:
+            evaluate = functools.partial(_all_in, rounded_to(narrow))
+            mistake, noise = f"every step were in {narrow.name}", changes.ROUNDING_NOISE
+            yield Suspect("low-precision", mistake, frozenset(self.first), evaluate, None, noise)
+        if self.softmaxes:
+            yield from map(self._variant, softmax_changes.of_rounding(self.format))
+        for place in (e for e in (*self.parts, *self.steps) if e.name in ("exp", "log", "tanh")):
+            for narrow in narrower:
+                edit = functools.partial(_wholly_in, rounded_to(narrow))
+                change = Change("low-precision", f"{{}} were in {narrow.name}", edit)
+                yield place.suspect(replace(change, noise=changes.ROUNDING_NOISE))
+            if place.name != "log":
+                yield from map(place.suspect, changes.approximations(self.format))
+
+    def families(self) -> Iterator[Family]:
+        format, tiny = self.format, FORMATS["float64"].tiny
+
+        def bounding(place: Place, cause: str, bound: changes.Bound) -> Callable[[float], Suspect]:
+            return lambda c: place.suspect(changes.bounded(cause, bound, c))
+
+        def varying(make: Callable[[float], Variant]) -> Callable[[float], Suspect]:
+            return lambda c: self._variant(make(c))
+
+        if self.softmaxes and self.clues.values:
+            for work in dict.fromkeys((format.accumulator, format)):
+                floored = functools.partial(softmax_changes.floored, work)
+                yield Family(varying(floored), format.largest, format.unit)
+        for place in (*self.parts, *self.steps):
+            readers = self.readers.get(place.step, set()) if place in self.steps else set()
+            if place.name in ("exp", "sum", "softmax") or readers & _GUARDED:
+                for bound in changes.EPSILONS:
+                    yield Family(bounding(place, "epsilon-or-clip", bound), tiny, 0.1)
+            if readers & {*_ON_LOGITS, "exp"} and -np.inf in self.failure.exact[place.step]:
+                yield Family(bounding(place, "masking", changes.FINITE_MASK), format.largest, 1.0)
+            if self.clues.values and (readers & {*_ON_LOGITS, "exp"} or "log" in place.name):
+                for bound in changes.CLIPS:
+                    yield Family(bounding(place, "epsilon-or-clip", bound), format.largest, 1.0)
+        if self.softmaxes:
+            for block in (each for each in (8, 128, 4096) if self.n % each):
+                padded = functools.partial(_padded_below, block)
+                yield Family(varying(padded), format.largest, 1.0)
+
+    def scalable(self) -> list[Place]:
+        return [*self._outermost_first(), *self.parts[:3]]
+
+
+def _whole(place: Place) -> str:
+    """The softmax at this place, in words."""
+    is_one_step = place.step.kind is Kind.SOFTMAX and place.sites[0].expression
+    return f"`{place.sites[0].expression}`" if is_one_step else "the softmax"
+
+
+def _is_shift_or_exp(step: Step) -> bool:
+    along_rows = step.name == "amax" and step.shape == (*step.operands[0].shape[:-1], 1)
+    return along_rows or step.name == "exp"
+
+
+def _summed(step: Step) -> Step | None:
+    """The sum that is this step's first operand."""
+    step = step.operands[0]
+    while step.kind is Kind.VIEW or step.name == "neg":
+        step = step.operands[0]
+    return step if step.name == "sum" else None
+
+
+def _mean_of_all(step: Step, operands: Sequence[Array]) -> Any:
+    return operands[0] / (_summed(step) or step).terms
+
+
+def _all_in(rounded: changes.Function, step: Step, operands: Sequence[Array]) -> Any:
+    return rounded(Core(work=rounded).evaluate(step, operands) if step.operands else operands[0])
+
+
+def _wholly_in(rounded: changes.Function, function: changes.Function) -> changes.Function:
+    return lambda x: rounded(function(rounded(x)))
+
+
+def _padded_below(block: int, depth: float) -> Variant:
+    return softmax_changes.padded(Core(), block, -depth)

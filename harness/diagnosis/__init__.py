@@ -1,0 +1,1 @@
+"""From failures to findings: triggers, probes and causes."""

@@ -1,0 +1,1 @@
+"""Make a failing case small and plain."""

@@ -1,0 +1,56 @@
+"""Shrink the shapes of example arguments, as far as the reference and the kernel go along."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..core.dtypes import Array
+from ..core.errors import UsageError
+from ..inputs.case import Case
+from .interventions import redrawn
+from .workbench import Workbench
+
+# A kernel that is this many times further off on ordinary values does not take the new shapes.
+WORSE = 100
+
+
+def acceptance(bench: Workbench, start: Case) -> Callable[[Case], bool]:
+    """Whether a case has shapes that both accept, though only the examples' were promised."""
+    verdicts = {tuple(start.sizes.values()): True}
+
+    def error(case: Case) -> float:
+        ordinary = redrawn(bench.space, case, "ordinary", np.random.default_rng(0))
+        trial = bench.attempt(bench.space.fit(ordinary))
+        return np.nan if trial.measure is None else trial.wrong
+
+    def accepts(case: Case) -> bool:
+        shapes = tuple(case.sizes.values())
+        if shapes not in verdicts:
+            try:
+                verdicts[shapes] = not bench.judge.is_undefined(case) and error(case) <= limit
+            except UsageError:
+                verdicts[shapes] = False
+        return verdicts[shapes]
+
+    limit = WORSE * error(start)
+    return accepts
+
+
+def indices(case: Case, axis: str) -> list[str]:
+    """The integer arguments that may hold positions along this axis, as labels do."""
+    integers = (name for name in case.roles if case[name].dtype.kind in "iu")
+    return [
+        name
+        for name in integers
+        if case[name].max() <= case.sizes[axis] and axis not in case.roles[name].axes
+    ]
+
+
+def cut(case: Case, axis: str, kept: Array) -> Case:
+    """With each index moved to where its entry now is, or to the next that is kept."""
+    taken = case.take(axis, kept)
+    for name in (name for name in indices(case, axis) if case[name].max() >= len(kept)):
+        last = len(kept) - (case[name].max() < case.sizes[axis])  # an offset may be the length
+        moved = np.searchsorted(kept, case[name]).clip(max=last).astype(case[name].dtype)
+        taken = taken.with_arrays(**{name: np.where(case[name] < 0, case[name], moved)})
+    return taken

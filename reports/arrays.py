@@ -1,0 +1,53 @@
+"""Arrays as a reader would write them, and as Python."""
+
+import numpy as np
+
+from ..core.dtypes import FORMATS, Array, bits, collapsed, is_float
+
+LISTED = 12  # values or runs shown of one row
+
+
+def _runs(array: Array) -> tuple[Array, list[int]]:
+    """The runs of equal entries along the first axis."""
+    table = bits(np.ascontiguousarray(array)).reshape(len(array), -1)
+    starts = np.flatnonzero(np.r_[True, (table[1:] != table[:-1]).any(axis=1)])
+    return array[starts], np.diff(starts, append=len(array)).tolist()
+
+
+def _number(value: Array) -> str:
+    return FORMATS[value.dtype.name].shortest(float(value)) if is_float(value) else str(value)
+
+
+def array_text(array: Array, axis: int = -1) -> str:
+    if not array.ndim:
+        return _number(array)
+    if array.size > 4 and array.ndim >= 2 and is_float(array) and not bits(array).any():
+        return f"zeros{array.shape}"
+    if axis == 0 and array.ndim == 2 and array.size > LISTED:
+        return f"{array_text(array.T)}.T"
+    text = _number if array.ndim == 1 else array_text
+    entries = []
+    for entry, count in list(zip(*_runs(array), strict=True))[: LISTED + 1]:
+        entries += [text(entry)] * count if count < 4 else [f"{text(entry)} × {count}"]
+    most = LISTED if array.ndim == 1 else 4
+    return f"[{', '.join(entries[:most])}{f', ... {len(array)} in all' * (len(entries) > most)}]"
+
+
+def array_code(array: Array) -> str:
+    dtype = "ml_dtypes.bfloat16" if array.dtype.name == "bfloat16" else f"np.{array.dtype.name}"
+
+    def listed(values: Array) -> str:
+        if values.ndim > 1:
+            return f"[{', '.join(map(listed, values))}]"
+        text = _number if array.size < 200 else lambda value: repr(value.item())
+        numbers = ", ".join(map(text, np.atleast_1d(values)))
+        numbers = numbers.replace("inf", "np.inf").replace("nan", "np.nan")
+        return f"[{numbers}]" if values.ndim else numbers
+
+    if array.size <= LISTED:
+        return f"np.array({listed(array)}, {dtype})"
+    shape, (array, counts) = array.shape, collapsed(array)
+    if array.size == 1:
+        return f"np.full({shape}, {listed(array.reshape(()))}, {dtype})"
+    repeats = (f".repeat({each}, {axis})" for axis, each in enumerate(counts) if max(each) > 1)
+    return f"np.array({listed(array)}, {dtype}){''.join(repeats)}"
