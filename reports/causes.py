@@ -25,6 +25,7 @@ REMEDIES = {
     "blocks and the width of indices.",
     "missing-step": "See that the kernel computes {}, and uses it.",
     "wrong-factor": "Check the factors, signs and divisors in {}.",
+    "wrong-operand": "Check which array goes into {}, and the order of the steps before it.",
     "nan-swallowed": "Use a maximum and comparisons that pass NaN on, so that a NaN logit shows.",
     "mutated-input": "Work on a copy of the argument. If overwriting it is meant, pass --in-place.",
     "layout": "Follow the arguments' strides, or make them contiguous first.",

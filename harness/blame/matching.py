@@ -21,9 +21,9 @@ LOW, HIGH = 4, 16
 CLEAR = 30  # a suspect is refuted where it errs this many times more than the kernel
 FEWEST_PREDICTED = 3
 # Predictions that it takes to outweigh a refutation. Noise often spares a kernel by luck.
-ODDS, NOISY_ODDS = 5, 2
+ODDS, NOISY_ODDS = 10, 2
 LOST_OTHERWISE = 0.5  # of the predictions may be of an overflow where the kernel gives a number
-MOST_WORK = 2**27  # values that the suspects may compute on the failing input
+MOST_WORK = 2**27  # values that the suspects may compute in all
 # With one input only: the digits that must be right, in bits, to pick one in some hundreds.
 FEWEST_BITS = 12
 
@@ -41,7 +41,7 @@ class Prediction(enum.Enum):
 PREDICTED = {Prediction.EXACT: 4, Prediction.CLOSE: 3, Prediction.LOST: 2, Prediction.SIZE: 1}
 POINTS = PREDICTED | {Prediction.REFUTED: -3}
 _AGAINST = (Prediction.MISSED, Prediction.REFUTED)
-GROSS_CAUSES = ("missing-step", "wrong-factor", "masking")
+GROSS_CAUSES = ("missing-step", "wrong-factor", "wrong-operand", "masking")
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ def compare(suspect: Suspect, seen: Observation, format: Format) -> Prediction:
             return Prediction.EXACT if same else Prediction.LOST
         left = seen.apart(predicted, seen.got).max()
         if left <= CLOSE_SHARE * (error + 1) < math.inf and expected > error / 2:
-            return Prediction.EXACT if left <= 0.5 + EXACT_SHARE * error else Prediction.CLOSE
+            if left <= 0.5 + EXACT_SHARE * error:
+                return Prediction.EXACT
+            return Prediction.MISSED if suspect.cause in GROSS_CAUSES else Prediction.CLOSE
         if expected == math.inf and error > stark:  # kernels differ in what an overflow becomes
             return Prediction.SIZE
         at = errors.argmax()
@@ -101,19 +103,21 @@ def _tally(suspect: Suspect, probed: Probed, format: Format) -> Counter[Predicti
     predicted, by_size = sum(tally[each] for each in PREDICTED), tally[Prediction.SIZE]
     refuted = predicted < max(FEWEST_PREDICTED, odds * tally[Prediction.REFUTED])
     # Many a small mistake has errors of some size, so that alone must leave few unexplained.
-    vague = tally[Prediction.MISSED] * ODDS > predicted and 2 * by_size > predicted
+    vague = tally[Prediction.MISSED] * 5 > predicted and 2 * by_size > predicted
     too_noisy = by_size > max(suspect.noise, LOST_OTHERWISE) * predicted
     return nothing if refuted or vague or too_noisy else tally
 
 
-def _candidates(lineup: Lineup, most_work: int) -> Iterator[tuple[Suspect, bool]]:
+def _candidates(
+    lineup: Lineup, probes: Sequence[Observation], most_work: int
+) -> Iterator[tuple[Suspect, bool]]:
     """Each suspect, and whether it has a constant that was fitted to the failure."""
     failure = lineup.failure
     bounded = (each for family in lineup.families() for each in _bounded(lineup, family))
     factors = (_scaled(place, failure, lineup.format) for place in lineup.scalable())
     for fitted, suspects in ((False, lineup.fixed()), (True, bounded), (True, factors)):
         for suspect in suspects:
-            if failure.work > most_work:
+            if sum(each.work for each in probes) > most_work:
                 return
             if suspect:
                 yield suspect, fitted
@@ -149,15 +153,17 @@ def blamed(probed: Probed, format: Format, names: Sequence[str], clues: Clues) -
     """The best suspect. Its `noise` is 0 if it predicted values, and not just errors' sizes."""
     if not any(each.got.any() for each in (probed.failure, *probed.others)):
         return None  # nearly any step could make it return zeros
-    wrong = sum(1 for each in (*probed.near, *probed.others, *probed.far) if each.wrong)
+    everything = (probed.failure, *probed.near, *probed.others, *probed.far)
+    wrong = sum(1 for each in everything[1:] if each.wrong)
     record, best = 0, None
     # A shrunk input may lack some steps, or leave a constant open.
     for seen in (probed.failure, *[each for each in probed.far if each.wrong][:1]):
         lineup = Lineup(seen, format, names, clues)
-        for suspect, _ in _candidates(lineup, MOST_WORK):
+        for suspect, fitted in _candidates(lineup, everything, MOST_WORK):
             tally = _tally(suspect, probed, format)
             score = sum(tally[each] * points for each, points in POINTS.items())
-            if score > record and (held := _at_other_shapes(suspect, lineup, probed.far)):
+            far = probed.far if fitted or suspect.cause in GROSS_CAUSES else ()
+            if score > record and (held := _at_other_shapes(suspect, lineup, far)):
                 by_size = 2 * tally[Prediction.SIZE] > sum(tally[each] for each in PREDICTED)
                 record, best = score, replace(held, noise=suspect.noise * by_size)
                 if record == wrong * POINTS[Prediction.EXACT]:  # none can do better
@@ -171,9 +177,7 @@ def _at_other_shapes(
     """On a tiny input many a gross change fits by chance, so it has to fit a larger one too."""
     format, outcomes = lineup.format, [compare(suspect, each, lineup.format) for each in far]
     missed = [seen for seen, each in zip(far, outcomes, strict=True) if each in _AGAINST]
-    if suspect.cause not in GROSS_CAUSES or len(missed) <= sum(
-        each in PREDICTED for each in outcomes
-    ):
+    if len(missed) <= sum(each in PREDICTED for each in outcomes):
         return suspect
     for place in (each for each in lineup.scalable() if each.sites == [suspect.site]):
         again = _scaled(place, missed[0], format) if suspect.cause == "wrong-factor" else None
@@ -189,7 +193,9 @@ def _at_other_shapes(
 def blamed_on_one_input(seen: Observation, format: Format, names: Sequence[str]) -> Suspect | None:
     """Where the kernel can't be called again, its other values stand in for fresh inputs."""
     record, best = float(FEWEST_BITS), None
-    for suspect, fitted in _candidates(Lineup(seen, format, names, Clues()), MOST_WORK // 2):
+    for suspect, fitted in _candidates(
+        Lineup(seen, format, names, Clues()), [seen], MOST_WORK // 2
+    ):
         left, errors = seen.apart(seen.predicted(suspect), seen.got), seen.errors
         # A value that is about to be rounded may go either way, so a few may be missed.
         if np.count_nonzero(~(left <= 1 + EXACT_SHARE * errors)) > EXACT_SHARE * np.sum(errors > 1):

@@ -46,6 +46,7 @@ class Suspect:
     site: Site | None = None  # the one to show
     # The share of the probes on which it may predict just the size of an error, as for rounding.
     noise: float = 0.0
+    misread: tuple[int, Site] | None = None  # an operand's number, and what is read in its place
 
     def in_words(self) -> dict[str, Any]:
         """The fields of a finding. A step is named only if its values were predicted."""
@@ -101,17 +102,20 @@ class Observation:
 
     def predicted(self, suspect: Suspect, stored: bool = True) -> Array:
         """What a kernel with this mistake would give. Only the steps that it reaches are run."""
-        arrays, changed = dict(self.exact), set[Step]()
+        arrays, changed, latest = dict(self.exact), set[Step](), dict[Site | None, Step]()
         for step in self.program.steps:
-            at_fault = self.sites.get(step) in suspect.sites
+            at_fault, latest[site] = (site := self.sites.get(step)) in suspect.sites, step
             if at_fault or not changed.isdisjoint(step.operands):
                 given = [arrays[each] for each in step.operands or [step]]
                 try:
+                    if at_fault and suspect.misread:
+                        at, other = suspect.misread
+                        given[at] = arrays[latest[other]].reshape(given[at].shape)
                     result = suspect.evaluate(step, given) if at_fault else step.function(*given)
                     if step.kind is Kind.SOFTMAX:  # a logit that has overflowed spoils its row
                         result = np.where(given[0].max(-1, keepdims=True) == np.inf, np.nan, result)
                     arrays[step] = floats_as(np.reshape(result, step.shape), np.float64)
-                except (ValueError, IndexError):  # the change makes no sense for these shapes
+                except (ValueError, LookupError):  # the change makes no sense for these shapes
                     return self.true
                 changed.add(step)
                 self.work += step.size + STEP_OVERHEAD

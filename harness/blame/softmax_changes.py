@@ -167,7 +167,7 @@ def padded(core: Core, block: int, fill: float) -> Variant:
     def pad(x: Array) -> Array:
         return np.concatenate([x, np.full((*x.shape[:-1], -x.shape[-1] % block), fill)], axis=-1)
 
-    mistake = f"{{}} padded each row with {fill:.3g}, and not with -inf"
+    mistake = f"{{}} padded each row with {'a finite value' if fill else 0}, and not with -inf"
     return Variant("size-boundary", mistake, replace(core, summed=pad))
 
 

@@ -24,6 +24,7 @@ _PARTS = {
     "other_sums": ("sum", "the row sum in the gradient of {}"),
     "before_log": ("softmax", "the probability before the log in {}"),
 }
+MOST_MISREAD = 5  # earlier arrays that are tried in the place of one operand
 _GUARDED = {"log", "log2", "div", "reciprocal", "sqrt", "rsqrt", "xlogy"}  # by an epsilon, often
 _ON_LOGITS = {"softmax", "log_softmax", "logsumexp", "softmax_backward", "log_softmax_backward"}
 
@@ -166,6 +167,18 @@ class Lineup:
         for place in (each for each in self.steps if each.name == "argument"):
             yield place.suspect(Change("missing-step", "{} were 1", after(np.ones_like)))
         yield from self._of_precision()
+        for at, place in enumerate(self.steps):
+            yield from self._misreadings(place, self.steps[:at][::-1])
+
+    def _misreadings(self, place: Place, earlier: Sequence[Place]) -> Iterator[Suspect]:
+        """It reads an array from before or after some step, such as logits without their cap."""
+        for at, operand in enumerate(place.step.operands):
+            alike = [each for each in earlier if operand.varies and each.step.size == operand.size]
+            for other in alike[:MOST_MISREAD] if not place.sites[0].origin.backward else ():
+                suspect = place.suspect(
+                    Change("wrong-operand", f"{{}} read {other.words}", lambda function: function)
+                )
+                yield replace(suspect, misread=(at, other.sites[0]))
 
     def _is_a_mask(self, step: Step) -> bool:
         return not step.varies and changes.is_mask(self.failure.exact[step])
@@ -239,7 +252,7 @@ class Lineup:
                 for bound in changes.CLIPS:
                     yield Family(bounding(place, "epsilon-or-clip", bound), format.largest, 1.0)
         if self.softmaxes:
-            for block in (each for each in (8, 128, 4096) if self.n % each):
+            for block in (each for each in (8, 16, 32, 64, 128, 256, 1024, 4096) if self.n % each):
                 padded = functools.partial(_padded_below, block)
                 yield Family(varying(padded), format.largest, 1.0)
 

@@ -123,4 +123,5 @@ def _fitted(judge: Judge, name: str, trials: Sequence[Trial]) -> float | None:
         measures = (other.measure(each.case, each.outcome.values, "screen") for each in trials)
         return np.concatenate([(each.true - each.got).ravel() for each in measures])
 
-    return least_squares(misses, STARTS[name], judge.format)
+    value = least_squares(misses, STARTS[name], judge.format)
+    return value if value and min(STARTS[name]) / 1000 < value < max(STARTS[name]) * 1000 else None

@@ -1,5 +1,6 @@
 """Fresh inputs where a failure is: at its length, with its rows and in its layout."""
 
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -62,7 +63,11 @@ def run_probes(
 
     if not space.op.logits:
         larger = _telling(bench, unshrunk.case, case)
-        others = (redrawn(space, larger, way, rng) for way in space.op.inputs.samplers)
+        others: Iterable[Case] = (
+            redrawn(space, larger, way, rng) for way in space.op.inputs.samplers
+        )
+        offsets = (_offset(redrawn(space, larger, "ordinary", rng), by) for by in OFFSETS[:6])
+        others = itertools.chain(offsets, others)
         far = (redrawn(space, larger, "ordinary", rng) for _ in range(3))
         return Probes(trial, run(_nudged(case, rng), 6), run(others, count // 2), run(far, 3))
     # New logits take the place of the arguments that they are computed from, so those are nudged.
@@ -98,8 +103,15 @@ def _telling(bench: Workbench, whole: Case, shrunk: Case) -> Case:
     return whole
 
 
+def _offset(case: Case, by: float) -> Case:
+    logits = {name: case[name] for name, role in case.roles.items() if role.limited}
+    return case.with_arrays(**{name: (wide(x) + by).astype(x.dtype) for name, x in logits.items()})
+
+
 def _nudged(case: Case, rng: np.random.Generator) -> Iterator[Case]:
-    free = {name: case[name] for name, role in case.roles.items() if role.free}
+    free = {
+        name: case[name] for name, role in case.roles.items() if role.free and role.holds_floats
+    }
     for factor in (1.25, 1.04, 1.5, 1.02, 0.9, 2):
         noises = (factor + rng.standard_normal(each.shape) / 64 for each in free.values())
         pairs = zip(free.items(), noises, strict=True)

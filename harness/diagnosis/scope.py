@@ -53,7 +53,10 @@ class Scope:
             scope = replace(scope, floor=max(self.floor, min(PLAIN, wrong * 0.99)))
         if cause == "stale-state":
             return scope  # every attempt starts afresh already
-        if found.hints or cause in ("missing-step", "wrong-factor"):  # it is another function
+        # Another function is wrong everywhere, and under --like no trigger can be taken out.
+        everywhere = cause in ("missing-step", "wrong-factor", "wrong-operand")
+        unseparable = kind in VALUE_KINDS and not self.space.op.logits and cause != "layout"
+        if found.hints or everywhere or unseparable:
             return scope.closing(*VALUE_KINDS)
         if kind == "mutated-input" or not found.repeatable or bench.exhausted:
             return scope.closing(kind)
@@ -66,7 +69,7 @@ class Scope:
         if kind != "inaccurate" or cause is None:
             return scope.closing(*VALUE_KINDS)
         scope = replace(scope, floor=max(self.space.format.gross, SPREAD * wrong))
-        if cause == "epsilon-or-clip" or not self.space.op.logits:
+        if cause == "epsilon-or-clip":
             return scope
         # A narrow type has a narrow range too.
         unmasking = (interventions.without_infinite_rows, interventions.unmasked)

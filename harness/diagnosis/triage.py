@@ -1,6 +1,7 @@
 """Sort a cell's failures into findings, one for each distinct fault. None is ever lost."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from .findings import finding_of
 from .scope import STRUCTURAL, Scope
 
 MOST_SHRINKS = 12  # in one cell
+MOST_RECALLED = 12  # failures of the search that are judged again, for their realistic error
 CHEAP = 2**13  # elements in a batch that is quick to run again
 Shown = tuple[Finding, Trial]  # a finding, and the call that it shows
 
@@ -95,12 +97,13 @@ class Triage:
 
     def _sort(self, queue: list[Failure]) -> None:
         # A fault on ordinary rows comes first, as it shows in many ways on the others.
-        for failure in (
-            each for each in queue if each.origin == "ordinary" and self.scope.space.op.logits
-        ):
-            case = failure.alone if self.scope.space.quick else failure.case
-            if failure.kind in VALUE_KINDS and case.n <= SHORT and case.rows * case.n <= 2 * CHEAP:
-                self._pursue(failure, interventions.ordinary(self.scope.space, case))
+        space = self.scope.space
+        for failure in (e for e in queue if e.origin == "ordinary" and e.kind in VALUE_KINDS):
+            case = failure.alone if space.quick else failure.case
+            if not space.op.logits:
+                self._pursue(failure, case)
+            elif case.n <= SHORT and case.rows * case.n <= 2 * CHEAP:
+                self._pursue(failure, interventions.ordinary(space, case))
         tried = set()
         for failure in queue:
             batch = id(failure.case), failure.kind
@@ -163,7 +166,7 @@ class Triage:
             found, suspect = diagnose(bench, found, small, trial, fit)
             scope = self.scope.without(bench, found, small.case)
         if not self._explained(found, small):
-            met = self._met_by_the_search(found, scope)
+            met = itertools.islice(self._met_by_the_search(found, scope), MOST_RECALLED)
             self._admit(with_errors(self.scope.space, found, suspect, met), confirmed, suspect)
         self.scope = scope.closing(*VALUE_KINDS) if spoilt else scope
         self.bench = self._workbench(grade)

@@ -8,13 +8,14 @@ from ..core.dtypes import Array, wide
 from ..core.signatures import TABLE
 from ..inputs.case import Case
 from ..inputs.roles import Labels
+from ..ops.derived import Formula
 from ..search.trial import VALUE_KINDS, Trial
 from . import shapes
 from .simplicity import complexity
 from .workbench import ROWS_FOR_DIAGNOSIS, Workbench
 
 # Effort is counted, not timed, so that a slow machine gives the same result.
-MOST_CALLS = 1200
+MOST_CALLS, MOST_CALLS_BY_NOISE = 1200, 120  # a reference takes far longer to judge
 MOST_ELEMENTS = 2**23
 
 
@@ -27,6 +28,7 @@ class Shrinker:
         self.goal = 1.0  # the share of budget that a candidate must exceed
         self.complexity = complexity(self.space, trial.case)
         self.calls = self.elements = 0
+        self.most_calls = MOST_CALLS if isinstance(self.op.expect, Formula) else MOST_CALLS_BY_NOISE
         # Under --like, an exception on other shapes might be just for those.
         self.reshapes = bool(self.op.lengths) and kind in (*VALUE_KINDS, "mutated-input")
         self.accepts = shapes.acceptance(bench, trial.case) if self.reshapes else lambda case: True
@@ -41,7 +43,7 @@ class Shrinker:
 
     def offer(self, candidate: Case) -> bool:
         """Adopt the candidate if it is simpler and still fails."""
-        if self.calls > MOST_CALLS or self.elements > MOST_ELEMENTS:
+        if self.calls > self.most_calls or self.elements > MOST_ELEMENTS:
             return False
         if self.bench.rows_left < ROWS_FOR_DIAGNOSIS:
             return False
