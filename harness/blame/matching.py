@@ -60,6 +60,9 @@ def compare(suspect: Suspect, seen: Observation, format: Format) -> Prediction:
     error, expected = errors.max(), modelled.max()
     stark = max(format.gross, CLEAR)
     if seen.wrong and expected:
+        # A gross change makes NaN of much, so it is held to the kernel's numbers alone.
+        if suspect.cause in GROSS_CAUSES and not np.isfinite(seen.got[errors > 1]).any():
+            return Prediction.RIGHT if expected == math.inf else Prediction.MISSED
         if error == expected == math.inf:
             same = np.array_equal(np.isinf(errors), np.isinf(modelled))
             return Prediction.EXACT if same else Prediction.LOST
