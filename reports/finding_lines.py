@@ -60,7 +60,7 @@ def parts(
         "who meets it": [" ".join(_reach(finding))],
         "likely cause": [cause or "none that softfuzz knows of fits its results." * unknown],
         "to fix it": [interface.spelled(finding.remedy)],
-        "to accept it": [interface.spelled(_accepting(cell.passes_with) * last)],
+        "to accept it": [*map(interface.spelled, _accepting(cell.passes_with))] * last,
     }
     return {label: texts for label, texts in found.items() if any(texts)}
 
@@ -108,15 +108,13 @@ def _reach(finding: Finding) -> list[str]:
     return sentences
 
 
-def _accepting(options: str) -> str:
+def _accepting(options: str) -> list[str]:
     if not options:
-        return ""
+        return []
     meanings = []
     for option in (f"--{each.strip()}" for each in options.split("--")[1:]):
         flag, _, value = option.partition(" ")
         meaning = _MEANINGS.get(option) or _MEANINGS.get(flag, "that other function is meant")
         meanings.append(meaning.format(value))
-    return (
-        f"This fixes nothing, and only asks less of the kernel. If {' and '.join(meanings)}, the "
-        f"check passes with {options}"
-    )
+    start = "This fixes nothing, and only asks less of the kernel."
+    return [f"{start} If {' and '.join(meanings)}, the check", f"passes with: {options}"]

@@ -19,7 +19,7 @@ class Interface:
         """`text` spells options as the command line does."""
         if not self.keywords:
             return text
-        parted = re.sub(r"(--[a-z-]+(?: \S*\w)?) (?=--)", r"\1, ", text)
+        parted = re.sub(r"(--[a-z-]+(?: (?!or |and )\S*\w)?) (?=--)", r"\1, ", text)
         return re.sub(r"\}, params=\{", ", ", _OPTION.sub(_as_keyword, parted))
 
 

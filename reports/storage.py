@@ -18,7 +18,7 @@ from ..core.records import KINDS, VALUES, Finding, Known, Reproducer, Run
 from ..core.settings import Settings, parse_settings
 from .files import File
 
-FORMAT_VERSIONS = {"run": 3, "baseline": 2}
+FORMAT_VERSION = 3  # of both files
 
 
 def run_text(run: Run) -> str:
@@ -76,7 +76,7 @@ def _by_cell(faults: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _head(what: str) -> dict[str, Any]:
-    return {"format": f"softfuzz {what}", "format_version": FORMAT_VERSIONS[what]}
+    return {"format": f"softfuzz {what}", "format_version": FORMAT_VERSION}
 
 
 def _read(path: File) -> bytes:
@@ -91,7 +91,7 @@ def _parse(text: str | bytes, source: object, what: str, build: Callable[[Any], 
         document = json.loads(text)
         if not isinstance(document, dict) or document.get("format") != _head(what)["format"]:
             problem = f"is not a softfuzz {what} file"
-        elif (version := _decode(int, document["format_version"])) > FORMAT_VERSIONS[what]:
+        elif (version := _decode(int, document["format_version"])) > FORMAT_VERSION:
             problem = f"has format version {version}, from a newer softfuzz; upgrade to read it"
         else:
             return build(document)

@@ -380,12 +380,12 @@ def normalised_by_the_norm(x):
     return weights / np.sqrt(total(weights**2))
 
 
-@mutant(None, "log_softmax")
+@mutant("wrong-factor", "log_softmax")
 def logarithm_to_base_ten(x):
     return log_softmax(x) / F32(np.log(10))
 
 
-@mutant(None, "cross_entropy_grad")
+@mutant("wrong-factor", "cross_entropy_grad")
 def gradient_of_the_wrong_sign(x, labels):
     return one_hot(x, labels) - softmax(x)
 
@@ -405,7 +405,7 @@ def row_term_without_its_weights(x, g):
     return softmax(x) * (g - g.mean(axis=1, keepdims=True))
 
 
-@mutant(None, "mean_cross_entropy")
+@mutant("wrong-factor", "mean_cross_entropy")
 def mean_over_one_row_more(x, labels):
     return -at(log_softmax(x), labels).sum(dtype=F64) / (len(x) + 1)
 

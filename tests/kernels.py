@@ -589,10 +589,10 @@ _FAULTS = {
     "mutated-input": {Overwrites: "log_softmax:f32 attention:f32"},
     "layout": {IgnoresStrides: "logsumexp:f32", IgnoresOtherStrides: "softmax_vjp:f32"},
     "stale-state": {NeverCleared: "softmax:f32", CachedMaximum: "log_softmax:f32"},
+    "wrong-factor": {UnscaledGradient: "linear_classifier:f64"},
     None: {
         WrongAxis: "softmax:f32",
         Zeros: "softmax:bf16 logsumexp:f32",
-        UnscaledGradient: "linear_classifier:f64",
     },
 }
 # The rows and the length that a mutant needs in order to show, where that is over 9 rows of 9.

@@ -22,7 +22,7 @@ class Baseline:
 
     def of(self, cell: Known) -> list[Known]:
         """The entries for one cell, under any limits."""
-        return [upgraded(entry) for entry in self.entries if entry.cell == cell.cell]
+        return [upgraded(entry, cell) for entry in self.entries if entry.cell == cell.cell]
 
 
 def open_baseline(path: File | None, update: bool) -> Baseline:

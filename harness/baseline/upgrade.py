@@ -1,8 +1,10 @@
-"""Baselines of format 1 hold only reproducers, from which regions follow as they are loaded.
+"""Entries of earlier formats, in today's terms.
 
-Such regions tell only that a kernel has newly gone wrong on ordinary rows, or in a new way.
+Format 1 holds only reproducers, from which regions follow. Those tell only that a kernel has newly
+gone wrong on ordinary rows, or in a new way. Format 2 measured all errors against derived budgets.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -19,11 +21,19 @@ NEEDS_ODD_ROWS = (
 )
 
 
-def upgraded(entry: Known) -> Known:
-    if entry.limits is not None:
-        return entry
-    regions = (region for fault in entry.reproducers for region in _regions(fault, entry.dtype))
-    return replace(entry, regions=tuple(dict.fromkeys(regions)))
+def upgraded(entry: Known, today: Known) -> Known:
+    """`today` is the same cell's blank entry."""
+    if entry.limits is None:
+        regions = (region for fault in entry.reproducers for region in _regions(fault, entry.dtype))
+        entry = replace(entry, regions=tuple(dict.fromkeys(regions)))
+    if today.by_noise and not entry.by_noise:  # where it failed still holds, but not by how much
+        return replace(
+            entry,
+            inputs="",
+            regions=tuple(replace(each, budgets=math.inf) for each in entry.regions),
+            reproducers=tuple(replace(each, budget_used=math.inf) for each in entry.reproducers),
+        )
+    return entry
 
 
 def _regions(fault: Reproducer, dtype: str) -> Iterator[Region]:

@@ -1,6 +1,7 @@
 """The ways in which one step can be wrong, whatever program it is in."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -93,11 +94,9 @@ def scaled(factor: float) -> Change:
 
 def slipped_masks() -> Iterator[Change]:
     """The edge of a causal mask or of a window is off by one."""
-    for words, join in (("more", np.maximum), ("fewer", np.minimum)):
-        for side, shift in (("later", 1), ("earlier", -1)):
-            slip = functools.partial(_slipped, join, shift)
-            mistake = f"the mask in {{}} were off by one, with one {words} {side} position"
-            yield Change("masking", mistake, before(slip))
+    for join, shift in itertools.product((np.maximum, np.minimum), (1, -1)):
+        slip = functools.partial(_slipped, join, shift)
+        yield Change("masking", "the edge of the mask in {} were off by one", before(slip))
 
 
 def _slipped(join: np.ufunc, shift: int, x: Array) -> Array:
@@ -191,7 +190,7 @@ def approximations(format: Format) -> Iterator[Change]:
 # Changes with a positive constant c, which is fitted: what they do, and what they give.
 Bound = tuple[str, Callable[[Array, float], Array]]
 EPSILONS: tuple[Bound, ...] = (
-    ("{c} were added to {}", lambda y, c: y + c),
+    ("about {c} were added to {}", lambda y, c: y + c),
     ("{} had a floor of {c}", np.maximum),
     ("{} became 0 under {c}", lambda y, c: np.where(y < c, 0, y)),
 )

@@ -8,7 +8,7 @@ import numpy as np
 from ..core.dtypes import Array, Format
 
 BISECTIONS = 20  # which leave a constant within 0.1% over float64's whole range
-NEWTON_STEPS, NUDGE, SETTLED = 8, 1e-5, 1e-14
+NEWTON_STEPS, NUDGE, SETTLED = 16, 1e-5, 1e-14
 ROUNDED_CONSTANT = 32  # units by which a kernel's own roundings may move a constant
 WORSE = 10  # times the least sum of squares is what dropping digits may cost
 

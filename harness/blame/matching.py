@@ -19,10 +19,12 @@ EXACT_SHARE, CLOSE_SHARE = 0.02, 0.25
 # A prediction of the size of rounding noise may be this many times too low, or too high.
 LOW, HIGH = 4, 16
 CLEAR = 30  # a suspect is refuted where it errs this many times more than the kernel
+FAINT = 0.25  # of a budget: an error that passes, but is telling if it is predicted to the bit
 FEWEST_PREDICTED = 3
 # Predictions that it takes to outweigh a refutation. Noise often spares a kernel by luck.
 ODDS, NOISY_ODDS = 10, 2
 LOST_OTHERWISE = 0.5  # of the predictions may be of an overflow where the kernel gives a number
+SURE = 6  # exact predictions; with these and no miss, no other suspect is tried
 MOST_WORK = 2**27  # values that the suspects may compute in all
 # With one input only: the digits that must be right, in bits, to pick one in some hundreds.
 FEWEST_BITS = 12
@@ -80,6 +82,8 @@ def compare(suspect: Suspect, seen: Observation, format: Format) -> Prediction:
         alike = modelled[at] * CLEAR > error and expected / HIGH <= error <= expected * LOW
         if suspect.noise and alike and not opposed:
             return Prediction.SIZE
+    elif FAINT < error <= 1 and np.array_equal(predicted, seen.got):
+        return Prediction.EXACT
     if expected > LOW and error < max(1, min(expected, stark) / CLEAR):
         return Prediction.REFUTED
     return Prediction.MISSED if seen.wrong else Prediction.RIGHT
@@ -136,9 +140,8 @@ def _bounded(lineup: Lineup, family: Family) -> list[Suspect]:
     if not (found := mildest(as_wrong, family.mildest, family.harshest)):
         return []
     # A programmer's constants are round, and a bound is where failures start.
-    likely = dict.fromkeys(
-        (float(f"{found:.1g}"), float(f"{found:.2g}"), found, lineup.clues.onset or found)
-    )
+    rounded = (10.0 ** round(math.log10(found)), *(float(f"{found:.{k}g}") for k in (1, 2)))
+    likely = dict.fromkeys((*rounded, found, lineup.clues.onset or found))
     low, high = sorted((family.mildest, family.harshest))
     return [family.suspect(c) for c in likely if low <= c <= high]
 
@@ -169,7 +172,9 @@ def blamed(probed: Probed, format: Format, names: Sequence[str], clues: Clues) -
             if score > record and (held := _at_other_shapes(suspect, lineup, far)):
                 by_size = 2 * tally[Prediction.SIZE] > sum(tally[each] for each in PREDICTED)
                 record, best = score, replace(held, noise=suspect.noise * by_size)
-                if record == wrong * POINTS[Prediction.EXACT]:  # none can do better
+                if tally[Prediction.EXACT] >= max(wrong, SURE) and not any(
+                    map(tally.get, _AGAINST)
+                ):
                     return best
     return best
 

@@ -77,10 +77,10 @@ class Observation:
 
     @cached_property
     def sites(self) -> dict[Step, Site]:
-        """Of the steps that compute floats from the arguments, and of those arguments."""
+        """Of the steps that compute floats, and of the arguments that hold them."""
         sites, seen, last = {}, Counter[str](), None
-        for step in (each for each in self.program.steps if each.varies and each.holds_floats):
-            if step.argument is not None:
+        for step in (each for each in self.program.steps if each.holds_floats):
+            if step.argument is not None and step.varies:
                 sites[step] = Site(Origin(), "argument", step.argument)
             elif step.kind not in (Kind.GIVEN, Kind.VIEW):
                 seen, last = seen if step.origin == last else Counter(), step.origin

@@ -171,6 +171,12 @@ def padded(core: Core, block: int, fill: float) -> Variant:
     return Variant("size-boundary", mistake, replace(core, summed=pad))
 
 
+def unshifted_with(epsilon: float) -> Variant:
+    core = Core(shift=no_shift, total=lambda e: row_sums(e) + epsilon)
+    mistake = f"{{}} added about {epsilon:.3g} to the sum of exponentials of unshifted logits"
+    return Variant("epsilon-or-clip", mistake, core)
+
+
 def floored(work: Format, depth: float) -> Variant:
     core = replace(in_range_of(rounded_to(work)), shift=lambda x: np.maximum(peak(x), -depth))
     return Variant("wrong-shift", "the maximum in {} started at a finite value, not at -inf", core)

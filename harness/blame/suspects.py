@@ -252,6 +252,8 @@ class Lineup:
                 for bound in changes.CLIPS:
                     yield Family(bounding(place, "epsilon-or-clip", bound), format.largest, 1.0)
         if self.softmaxes:
+            yield Family(varying(softmax_changes.unshifted_with), tiny, 0.1)
+        if self.softmaxes and self.clues.size:
             for block in (each for each in (8, 16, 32, 64, 128, 256, 1024, 4096) if self.n % each):
                 padded = functools.partial(_padded_below, block)
                 yield Family(varying(padded), format.largest, 1.0)

@@ -200,6 +200,7 @@ class Known:
     swept: Swept = field(default_factory=dict)
     rows: str = ""  # its first rows, in hexadecimal: a bit is set for each that got a wrong value
     inside: str | None = None  # float32, if a half-precision kernel's steps were
+    by_noise: bool = False  # its shares of budget may come from the noise test, as since format 3
 
     @property
     def cell(self) -> tuple[str, str, str]:

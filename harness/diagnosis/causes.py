@@ -70,7 +70,7 @@ def predicts(space: Space, suspect: Suspect, trial: Trial) -> bool:
     return bool(seen and compare(suspect, seen, space.format) in PREDICTED)
 
 
-def _would_fail(space: Space, suspect: Suspect | None, trial: Trial) -> bool:
+def would_fail(space: Space, suspect: Suspect | None, trial: Trial) -> bool:
     seen = suspect and observed(space, trial)
     return not (suspect and seen) or bool(seen.errors_of(seen.predicted(suspect)).max() > 1)
 
@@ -94,7 +94,7 @@ def with_errors(
             error /= float(max(scale.max(), largest_finite(measure.true).max()))
         news = error > (found.realistic_error or -1) or (trial.wrong and not found.realistic)
         other_fault = not suspect and graver & trial.faults.keys()
-        if news and not other_fault and (not trial.wrong or _would_fail(space, suspect, trial)):
+        if news and not other_fault and (not trial.wrong or would_fail(space, suspect, trial)):
             worst, reached = max(error, found.realistic_error or 0), bool(trial.wrong)
             found = replace(found, realistic_error=worst, realistic=found.realistic or reached)
     return found
@@ -157,7 +157,7 @@ def _with_lengths(
         found = replace(found, onset=onset, triggers=(*found.triggers, Trigger.LONG_ROWS))
     if found.cause not in SIZE_CAUSES and (
         longest := triggers.longest_length(
-            bench, trial, found.kind, lambda longer: _would_fail(bench.space, suspect, longer)
+            bench, trial, found.kind, lambda longer: would_fail(bench.space, suspect, longer)
         )
     ):
         return replace(found, longest=longest, triggers=(*found.triggers, Trigger.SHORT_ROWS))

@@ -26,7 +26,7 @@ TELLING_LENGTH, TELLING_AXIS = 3, 8  # one or two logits leave many mistakes ali
 # Past exp's range in each dtype, past each dtype's digits, and past the usual floors and clips.
 OFFSETS = (190, -190, 14, -20, 800, -800, 100, -110, 400, 6e4, -6e4, 1e7, -1e10, 1e18, -1e31, 1e300)
 GAPS = (120, 12, 40, 800, 20, 75, 1e5)
-NUDGES = ((1.25, 1), (1.04, -0.5), (2, 3), (1.02, 2), (5, -2))  # a factor, and a step
+NUDGES = ((1.25, 1), (1.04, -0.5), (0.3, 0), (2, 3), (1.02, 2))  # a factor, and a step
 LONG = 4099  # a sum in 16 bits has stalled by this length
 
 

@@ -15,7 +15,7 @@ from ..search.trial import FATAL_KINDS, PROBE, SHORT, STATE, VALUE_KINDS, Failur
 from ..shrinking import interventions
 from ..shrinking.passes import shrink
 from ..shrinking.workbench import Effort, Ignored, Workbench
-from .causes import REPEATS, diagnose, is_realistic, predicts, unrepeatable, with_errors
+from .causes import REPEATS, diagnose, is_realistic, predicts, unrepeatable, with_errors, would_fail
 from .findings import finding_of
 from .scope import STRUCTURAL, Scope
 
@@ -38,10 +38,6 @@ def explain(
     except SoftfuzzError:
         raise
     except Exception as error:
-        import os
-
-        if os.environ.get("SFDEBUG"):
-            raise
         obstacle = f"that failed ({describe(error)})"
     if bench.runner.stopped:
         obstacle = bench.runner.why_stopped.partition(". ")[0]
@@ -159,7 +155,7 @@ class Triage:
             small = bench.judged(small.case, small.outcome)
         if not steady or kind not in small.faults:
             found = replace(found, remedy=ONLY_STABLE) if steady else unrepeatable(found)
-            scope = self.scope.closing(kind)
+            scope = self.scope.closing(kind, *() if steady else VALUE_KINDS)
         else:
             if bench.space.op.logits:
                 bench.space = interventions.most_extreme_view(bench.space, small.case)
@@ -180,7 +176,8 @@ class Triage:
             return any((each.kind, each.cause) == (found.kind, found.cause) for each in earlier)
         if found.cause and found.cause in causes:
             return True
-        if any(predicts(space, each, trial) for each in self.suspects):
+        test = predicts if found.cause in STRUCTURAL else would_fail
+        if any(test(space, each, trial) for each in self.suspects):
             return True
         if "stale-state" in causes:  # which may by now break even the simplest row
             return not self.bench.attempt(space.plain([0])).sound

@@ -125,7 +125,9 @@ class Task:
         spec, settings = self.spec, self.spec.settings
         file = [f"--inputs {os.path.basename(settings.inputs)}"] if settings.inputs else []
         name = baseline_name(self.name, settings)
-        return Known(name, spec.op, spec.dtype, (*settings.limits, *file))
+        narrow_products = spec.format != spec.format.accumulator and not spec.signature.by_rows
+        by_noise = narrow_products or bool(settings.reference)
+        return Known(name, spec.op, spec.dtype, (*settings.limits, *file), by_noise=by_noise)
 
     def untested(self, reason: str) -> Cell:
         spec = self.spec

@@ -46,7 +46,7 @@ def settled(settings: Settings) -> Settings:
     devices = (
         str(each.device)
         for each in examples
-        if package_of(type(each)) == "torch" and dtype_name(each)
+        if "torch" in map(package_of, type(each).__mro__) and dtype_name(each)
     )
     device = settings.device or next((each for each in devices if each != "cpu"), None)
     return replace(settings, dtype=dtype, axis=axis, device=device)

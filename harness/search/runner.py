@@ -22,8 +22,8 @@ WHOLE_CALL = np.array([np.inf])  # the share of budget of a failure that has no 
 class StopReason(enum.Enum):
     """Why a kernel is called no more, with the words for a report."""
 
-    INTERRUPTED = "it was interrupted"
-    OUT_OF_TIME = "--time ran out in its first round. Allow more, or pass --quick"
+    INTERRUPTED = "the run was interrupted"
+    OUT_OF_TIME = "time ran out in its first round. Allow more with --time, or pass --quick"
     SPOILT = (
         "after one call raised, so did every call in this process. Check it from the command "
         "line, where it can have a fresh one"

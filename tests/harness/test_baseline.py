@@ -29,7 +29,7 @@ def test_a_known_fault_passes_under_any_seed_and_a_second_one_fails():
     assert not check(kernels.Absorbing, update_baseline=True).passed
     assert all(check(kernels.Absorbing, seed=seed).passed for seed in (1, 2))
     both = check(kernels.Absorbing, kernels.FiniteFloor)
-    assert causes(both) == {"offset-absorption": "known", "wrong-shift": "new"}
+    assert [each.cause for each in news(both)] == ["wrong-shift"]
     assert not both.passed
 
 
@@ -41,8 +41,8 @@ def test_a_fix_is_reported_and_then_dropped():
     assert json.loads(Path("known.json").read_text())["faults"] == []
 
 
-@pytest.mark.parametrize(("factor", "status"), [(3, "known"), (30, "grown")])
-def test_a_known_error_may_not_grow_tenfold(factor, status):
+@pytest.mark.parametrize(("factor", "status"), [(1.5, "known"), (3, "grown")])
+def test_a_known_error_may_not_double(factor, status):
     def with_epsilon(epsilon):
         def total(self, terms):
             return terms.sum(axis=-1, keepdims=True) + epsilon
@@ -122,11 +122,10 @@ def test_a_known_fault_does_not_hide_a_worse_one(before, after):
         assert softfuzz.judge("softmax", before(*finding.inputs), *finding.inputs).passed
 
 
-def test_a_milder_form_of_a_known_fault_passes_and_another_in_its_place_fails():
+def test_a_milder_form_of_a_known_fault_passes_and_a_slight_second_one_fails():
     gate(naive, update_baseline=True)
     assert gate(lambda x: naive(x.astype(np.float64)).astype(x.dtype)).passed
-    gate(kernels.HalfExp().kernel("softmax"), update_baseline=True)
-    assert causes(gate(kernels.CutOff().kernel("softmax"))) == {"epsilon-or-clip": "new"}
+    assert not gate(lambda x: naive(x * np.float32(1.0001))).passed
 
 
 def test_a_fault_that_only_the_seeded_search_reaches_still_fails(monkeypatch):
@@ -243,7 +242,10 @@ def test_a_gate_goes_red_green_red_and_reports_the_fix(cli, write, monkeypatch):
     assert cli("check --update-baseline").returncode == 0
     assert cli("check --seed 7").returncode == 0
     write("k.py", SOFTMAX.format(shift=0, extra="x *= 2"))
-    assert "FAIL  k.py:softmax  softmax  float32: overwrites x" in cli("check").stdout
+    assert (
+        "new since the baseline: k.py:softmax  softmax  float32: overwrites x"
+        in cli("check").stdout
+    )
 
     write("k.py", SOFTMAX.format(shift=MAXIMUM, extra=""))
     assert cli("replay softfuzz-report").returncode == 0

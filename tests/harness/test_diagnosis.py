@@ -9,10 +9,10 @@ import pytest
 
 import kernels
 import softfuzz
+from softfuzz.blame.changes import rounded_to
 from softfuzz.core.dtypes import FORMATS
 from softfuzz.core.records import Interrupted
-from softfuzz.triage import triggers
-from softfuzz.triage.models import rounded_to
+from softfuzz.diagnosis.triggers import Trigger
 
 SOFTMAX = kernels.Textbook().kernel("softmax")
 LOG_SOFTMAX = kernels.Textbook().kernel("log_softmax")
@@ -56,7 +56,7 @@ def test_a_trigger_is_found_in_the_second_row_of_a_divergence():
         return (SOFTMAX(y) * (LOG_SOFTMAX(y) - LOG_SOFTMAX(x))).sum(axis=1)
 
     finding = only_finding(kernel, op="kl_divergence")
-    assert (finding.cause, finding.triggers) == ("masking", (triggers.MASKS,))
+    assert (finding.cause, finding.triggers) == ("masking", (Trigger.MASKS,))
 
 
 def test_an_onset_is_found_in_the_second_row_of_a_divergence():
@@ -72,7 +72,7 @@ def test_an_onset_is_found_in_the_second_row_of_a_divergence():
 def test_the_onset_of_an_overflow_is_that_of_exp():
     finding = only_finding("naive")
     assert finding.magnitude_onset == pytest.approx(math.log(np.finfo(np.float32).max), rel=1e-3)
-    assert finding.triggers == (triggers.OFFSET,)
+    assert finding.triggers == (Trigger.OFFSET,)
     assert finding.realistic_error == math.inf
 
 
@@ -91,7 +91,7 @@ def test_a_finding_that_realistic_logits_reach_comes_first():
     kernel = type("Both", (kernels.DeepFloor, kernels.CutOff), {})().kernel("softmax")
     result = softfuzz.check(kernel, dtype="float32", max_n=5, quick=True)
     assert [each.cause for each in result.findings] == ["epsilon-or-clip", "wrong-shift"]
-    assert list(result.report.findings.triggers) == [triggers.GAPS, triggers.OFFSET]
+    assert list(result.report.findings.triggers) == [Trigger.GAPS, Trigger.OFFSET]
 
 
 def test_size_is_a_trigger_and_not_a_cause():
@@ -99,7 +99,7 @@ def test_size_is_a_trigger_and_not_a_cause():
         return np.log(SOFTMAX(x)) if x.shape[1] <= 8 else LOG_SOFTMAX(x)
 
     result = softfuzz.check(kernel, op="log_softmax", dtype="float32", max_n=33, quick=True)
-    assert "log-of-softmax, on rows of up to 8." in repr(result)
+    assert (result.findings[0].cause, result.findings[0].longest) == ("log-of-softmax", 8)
 
 
 def test_a_second_path_is_probed_at_its_own_length():
@@ -110,7 +110,7 @@ def test_a_second_path_is_probed_at_its_own_length():
 
 def test_a_path_that_fits_no_model_gets_no_cause():
     finding = only_finding(lambda x: SOFTMAX(x) ** 2 if x.shape[1] > 20 else SOFTMAX(x))
-    assert (finding.cause, finding.triggers) == (None, (triggers.LONG_ROWS,))
+    assert (finding.cause, finding.triggers) == (None, (Trigger.LONG_ROWS,))
 
 
 def test_flushed_outputs_are_one_finding():
@@ -120,7 +120,7 @@ def test_flushed_outputs_are_one_finding():
 
     finding = only_finding(kernel, dtype="float16", max_n=None)
     assert (finding.cause, finding.longest) == ("epsilon-or-clip", None)
-    assert "small outputs become 0" in finding.remedy
+    assert "became 0 under" in finding.mistake
 
 
 def test_absorption_keeps_its_name_under_a_limit():
@@ -224,7 +224,7 @@ def test_examples_without_logits_are_shrunk_and_get_their_triggers():
 
     like = tuple(np.random.default_rng(0).standard_normal((2, 3, 3), np.float32))
     (finding,) = softfuzz.check(kernel, reference=reference, like=like).findings
-    assert (finding.cause, finding.triggers) == ("layout", (triggers.STRIDES,))
+    assert (finding.cause, finding.triggers) == ("layout", (Trigger.STRIDES,))
 
 
 def test_bfloat16_is_modelled_as_its_own_library_rounds_it():

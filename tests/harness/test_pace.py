@@ -46,7 +46,7 @@ def test_a_first_round_that_time_cuts_short_is_untested_and_reported(monkeypatch
     summary = softfuzz.Report.read("report/run.json").summary
     assert list(summary.verdict) == ["untested"] * 2
     assert summary.rows[0] > 0
-    assert "--quick" in repr(result)
+    assert "quick=True" in repr(result)
 
 
 def test_a_fault_found_before_the_time_ran_out_stands(monkeypatch):
@@ -60,7 +60,7 @@ def test_time_cuts_short_a_call_in_another_process(cli, write):
     write("k.py", "import time\ndef k(x): time.sleep(600)")
     result = cli("check k.py:k --dtype float32 --time 2 --timeout 600")
     assert result.returncode == 2
-    assert "--time ran out" in result.stdout
+    assert "time ran out" in result.stdout
 
 
 def test_a_long_run_says_so_early_and_once(monkeypatch):
@@ -83,7 +83,7 @@ def test_ctrl_c_leaves_what_was_found():
         softfuzz.check(kernel)
     first, second = raised.value.run.cells
     assert (first.verdict, first.findings[0].kind) == ("fail", "nonfinite")
-    assert (second.verdict, second.reason) == ("untested", "it was interrupted")
+    assert (second.verdict, second.reason) == ("untested", "the run was interrupted")
 
 
 def test_the_sweep_has_the_sizes_of_models_and_each_seed_new_ones():

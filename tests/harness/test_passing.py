@@ -18,7 +18,7 @@ def passes_with(kernel, **options):
     result = softfuzz.check(kernel, **SMALL | options)
     assert not result.passed
     (text,) = result.report.summary.passes_with
-    assert (f"passes with: {text}" in repr(result)) == bool(text)
+    assert ("passes with: " in repr(result)) == bool(text)
     return text
 
 

@@ -62,3 +62,17 @@ def test_two_lambdas_are_kept_apart_and_outlive_a_workers_crash(pytester):
     result.stdout.fnmatch_lines(
         ["KNOWN *::test_two*", "FAIL *::test_two*", "*1 failed, 1 passed, 1 known*"]
     )
+
+
+def test_pytest_reads_the_projects_table_and_gives_the_command_that_accepts(pytester):
+    pytester.makepyprojecttoml('[tool.softfuzz]\nbaseline = "known.json"\ndtype = "float32"')
+    test = "import softfuzz\ndef test_k(): softfuzz.assert_stable('naive', max_n=2, max_rows=2)"
+    pytester.makepyfile(test_kernel=test)
+    (pytester.path / "known.json").write_text(
+        '{"format": "softfuzz baseline", "format_version": 2, "faults": []}'
+    )
+    command = "pytest test_kernel.py::test_k --softfuzz-update-baseline"
+    lines = ["E *new since the baseline*float32*", "E *passes with: max_abs=70", f"E *: {command}"]
+    pytester.runpytest_subprocess().stdout.fnmatch_lines(lines)
+    pytester.runpytest_subprocess(*command.split()[1:]).assert_outcomes(passed=1)
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)

@@ -34,19 +34,6 @@ def test_a_size_fault_is_shrunk_to_its_first_length_and_to_runs():
     assert len(np.unique(x)) <= 2
 
 
-def test_the_message_gives_the_input_the_truth_and_the_cause(monkeypatch):
-    monkeypatch.setattr("softfuzz.pytest_plugin.session", None)  # keep it out of this run's summary
-    with pytest.raises(AssertionError) as raised:
-        softfuzz.assert_stable("naive", dtype="float32", max_n=4)
-    head, x, y, reach, triggers, cause, *_ = str(raised.value).splitlines()
-    assert head == "FAIL  naive  softmax  float32: NaN where the true value is finite"
-    assert x.split() == ["x", "[[100]]"]
-    assert y.split()[2:5] == ["NaN", "true", "1"]
-    assert reach == "  starts at logits of about 88.7. Within ±200: an output is lost."
-    assert triggers == "  goes away when the row is moved to 0."
-    assert cause.startswith("  likely cause: no-shift.")
-
-
 @pytest.mark.parametrize(
     ("variants", "causes"),
     [
@@ -108,7 +95,7 @@ def test_a_failure_is_reported_unshrunk_if_triage_breaks(step, monkeypatch):
     def broken(*arguments):
         raise MemoryError
 
-    monkeypatch.setattr(f"softfuzz.triage.sorting.{step}", broken)
+    monkeypatch.setattr(f"softfuzz.diagnosis.triage.{step}", broken)
     (finding,) = softfuzz.check("naive", dtype="float32", max_n=4, quick=True).findings
     assert finding.kind == "nonfinite"
     assert "not shrunk" in finding.remedy

@@ -105,7 +105,7 @@ def test_a_known_crash_does_not_hide_a_new_fault(cli, write):
     write("k.py", KERNELS.replace("x - x.max(axis=-1, keepdims=True)", "x"))
     result = cli(line)
     assert result.returncode == 1
-    assert "KNOWN" in result.stdout
+    assert "1 failed, 1 known" in result.stdout
     assert "no-shift" in result.stdout
 
 

@@ -58,14 +58,13 @@ def test_a_chunked_linear_loss_passes_with_its_gradients():
     assert [(cell.dtype, cell.verdict) for cell in cells] == [("bfloat16", "pass")] * 2
 
 
-def test_a_mean_of_means_fails_at_the_examples_shapes_and_replays(capsys):
+def test_a_mean_of_means_is_shrunk_to_few_rows_and_replays(capsys):
     like = PAIRS["linear_cross_entropy"].examples()
     options = {"reference": lambda h, w, labels: linear_loss(h, w, labels), "like": like}
     options |= {"baseline": "known.json"}
     result = softfuzz.check(mean_of_means, out="out", update_baseline=True, **options)
     finding = result.findings[0]
-    assert [each.shape for each in finding.inputs] == [each.shape for each in like]
-    assert np.array_equal(finding.inputs[2], like[2])
+    assert sum(each.size for each in finding.inputs) <= 16
     inputs = [torch.tensor(each) for each in finding.inputs]
     assert float(mean_of_means(*inputs)) == pytest.approx(finding.got, nan_ok=True)
     assert float(linear_loss(*inputs)) == pytest.approx(finding.expected, rel=1e-4)
@@ -95,7 +94,8 @@ def test_examples_keep_their_kinds():
     p = np.float32([[0.25, 0.75], [0.5, 0.5], [0.1, 0.9]])
     like = np.log(p), p, np.array([0.5, 2, 3]), np.float32([1, 0, 1]), np.int32([1, 0, 1]), 2
     assert not softfuzz.check(kernel, reference=reference, like=like)
-    log_q, p, weights, mask, labels, scale = map(np.array, zip(*calls, strict=True))
+    searched = (call for call in calls if call[0].shape == p.shape)  # and not yet shrunk
+    log_q, p, weights, mask, labels, scale = map(np.array, zip(*searched, strict=True))
     assert np.allclose(np.exp(log_q).sum(-1), 1, atol=1e-5)
     assert np.allclose(p.sum(-1), 1, atol=1e-5)
     assert log_q[np.isfinite(log_q)].min() < -1e4

@@ -99,14 +99,14 @@ def test_a_cell_listed_more_than_once_has_a_junit_name_for_each(report):
 def test_a_failed_write_leaves_the_previous_report_whole(report, monkeypatch):
     report.write("out")
     before = {path: path.read_text() for path in Path("out").iterdir()}
-    write = Path.write_text
+    write = Path.write_bytes
 
     def interrupted(path, *arguments):
         if "run.json" in path.name:
             raise KeyboardInterrupt
-        write(path, "new")
+        write(path, b"new")
 
-    monkeypatch.setattr(Path, "write_text", interrupted)
+    monkeypatch.setattr(Path, "write_bytes", interrupted)
     with pytest.raises(KeyboardInterrupt):
         report.write("out")
     assert {path: path.read_text() for path in Path("out").iterdir()} == before

@@ -10,10 +10,16 @@ from softfuzz.implementations.isolation import Kernels
 from softfuzz.reports.storage import read_baseline, read_run
 from softfuzz.running.replay import replay
 
-STORED = Path(__file__).with_name("format_1")
+STORED, SECOND = (Path(__file__).with_name(name) for name in ("format_1", "format_2"))
 # Each was written by version 0.1.0, from `naive` in float32 with `--n 2` and these options.
 FOLDERS = (STORED, STORED / "gradient", STORED / "attention")
 OPTIONS = ({}, {"op": "cross_entropy", "grad": True}, {"op": "attention", "causal": True})
+# These by version 0.2.0, from `naive`, and in the first also `log-sum-exp`.
+OF_FORMAT_2 = {
+    SECOND / "softmax": {"dtype": "float32", "max_n": 33},
+    SECOND / "attention": {"op": "attention", "dtype": "float16", "max_n": 17},
+    SECOND / "gradient": {"op": "softmax_vjp", "dtype": "float32", "max_n": 9},
+}
 
 
 def finding_of(document):
@@ -23,7 +29,7 @@ def finding_of(document):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda run: run.update(format_version=3), "newer softfuzz"),
+        (lambda run: run.update(format_version=4), "newer softfuzz"),
         (lambda run: run.update(format="other"), "not a softfuzz run"),
         (lambda run: run["cells"][0].pop("verdict"), "'verdict' is missing"),
         (lambda run: run["cells"][0]["settings"].update(axis="__import__('os')"), "damaged"),
@@ -49,11 +55,11 @@ def holds(whole, part):
     return whole == part
 
 
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-def test_a_run_of_format_1_opens_whole_draws_and_replays(folder):
+@pytest.mark.parametrize("folder", [*FOLDERS, *OF_FORMAT_2], ids=lambda folder: folder.name)
+def test_a_released_run_opens_whole_draws_and_replays(folder):
     softfuzz.Report.read(folder / "run.json").write(".")
     old, new = (json.loads((place / "run.json").read_text()) for place in (folder, Path()))
-    assert holds(new, old | {"format_version": 2})
+    assert holds(new, old | {"format_version": 3})
     assert "no-shift" in Path("report.html").read_text()
     with Kernels(isolate=False) as kernels:
         replayed = replay(read_run(folder / "run.json"), kernels, print)
@@ -67,7 +73,22 @@ def test_a_baseline_of_format_1_passes_its_kernel_and_says_how_to_upgrade(folder
     )
     assert result.passed
     assert {finding.status for finding in result.findings} == {"known"}
-    assert "--update-baseline" in repr(result)
+    assert "update_baseline=True" in repr(result)
+
+
+@pytest.mark.parametrize("folder", OF_FORMAT_2, ids=lambda folder: folder.name)
+def test_a_baseline_of_format_2_passes_its_kernel(folder):
+    result = softfuzz.check("naive", baseline=folder / "baseline.json", **OF_FORMAT_2[folder])
+    assert result.passed
+    assert {finding.status for finding in result.findings} == {"known"}
+
+
+def test_a_baseline_of_format_2_fails_a_kernel_with_a_second_fault():
+    def worse(x):
+        return np.exp(x) / np.exp(x)[:, :16].sum(axis=1, keepdims=True)
+
+    options = OF_FORMAT_2[SECOND / "softmax"] | {"baseline": SECOND / "softmax/baseline.json"}
+    assert not softfuzz.check(worse, name="naive", **options).passed
 
 
 def test_a_baseline_of_format_1_fails_a_kernel_that_is_newly_wrong_on_ordinary_rows():
@@ -83,10 +104,10 @@ def test_an_update_upgrades_what_it_tests_and_keeps_the_rest():
     shutil.copy(STORED / "baseline.json", "known.json")
     options = {"dtype": "float32", "n": 2, "max_rows": 2, "baseline": "known.json"}
     softfuzz.check("log-sum-exp", update_baseline=True, **options)
-    assert json.loads(Path("known.json").read_text())["format_version"] == 2
+    assert json.loads(Path("known.json").read_text())["format_version"] == 3
     assert read_baseline("known.json")[1:] == read_baseline(STORED / "baseline.json")
     softfuzz.check("naive", update_baseline=True, **options)
-    assert "--update-baseline" not in repr(softfuzz.check("naive", **options))
+    assert "update_baseline" not in repr(softfuzz.check("naive", **options))
 
 
 @pytest.mark.parametrize(

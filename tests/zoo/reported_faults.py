@@ -377,7 +377,12 @@ def _like(maker, reference, grad, *rows):
 
 
 MISSING, FACTOR, OPERAND = ("missing-step",), ("wrong-factor",), ("wrong-operand",)
-NARROW, MASK, SIZE, CLIP = ("low-precision",), ("masking",), ("size-boundary",), ("epsilon-or-clip",)
+NARROW, MASK, SIZE, CLIP = (
+    ("low-precision",),
+    ("masking",),
+    ("size-boundary",),
+    ("epsilon-or-clip",),
+)
 CE, SMOOTH, CAP = "cross_entropy", {"label_smoothing": 0.1}, {"softcap": 30.0}
 # fmt: off
 _on_op(fused_loss, CE, SMOOTH, False,
