@@ -44,27 +44,14 @@ def instead(other: Function) -> Edit:
     return lambda function: other
 
 
-def rounded_to(format: Format) -> Function:
-    """Narrower types are made from float32's bits, as their own module is slow to import."""
-    if format.max_exponent == 127 and (dropped := 24 - format.precision):
-        half, kept = 2 ** (dropped - 1), 2**32 - 2**dropped
-        # To nearest, and ties to even.
-        return lambda x: _from_bits((_bits(x) + (half - 1) + (_bits(x) >> dropped & 1)) & kept)
-    return lambda x: wide(format.round(x))
-
-
-def _bits(x: Array) -> Array:
-    return np.asarray(x, np.float32).view(np.uint32)
-
-
-def _from_bits(bits: Array) -> Array:
-    return wide(np.asarray(bits).view(np.float32))
+def _cut_to_tf32(x: Array) -> Array:
+    return wide((np.asarray(x, np.float32).view(np.uint32) & 0xFFFFE000).view(np.float32))
 
 
 def roundings(name: str, narrow: Format) -> Change:
     cause = "narrow-accumulator" if name == "sum" and narrow in HALVES else "low-precision"
     cause = {"amax": "wrong-shift"}.get(name, cause)
-    return Change(cause, f"{{}} were rounded to {narrow.name}", after(rounded_to(narrow)))
+    return Change(cause, f"{{}} were rounded to {narrow.name}", after(narrow.nearest))
 
 
 def omissions(step: Step) -> Iterator[Change]:
@@ -113,7 +100,7 @@ def is_mask(x: Array) -> bool:
 def narrow_sums(terms: int) -> Iterator[Change]:
     for half in HALVES:
         edits = [instead(_in_order(half, k)) for k in PARTIAL_SUMS if k < terms or k == 1]
-        for edit in (after(rounded_to(half)), *edits):
+        for edit in (after(half.nearest), *edits):
             mistake = f"{{}} were added up in {half.name}"
             yield Change("narrow-accumulator", mistake, edit, float(terms > SHORT_SUM))
 
@@ -135,7 +122,7 @@ def _in_blocks(format: Format, multiply: Function) -> Function:
         total, size = np.zeros(()), max(1, a.shape[-1] // 64)
         for at in range(0, a.shape[-1], size):
             part = multiply(a[..., at : at + size], b[..., at : at + size, :])
-            total = rounded_to(format)(total + part)
+            total = format.nearest(total + part)
         return total
 
     return product
@@ -168,11 +155,11 @@ def lost_tails(terms: int, product: bool = False) -> Iterator[Change]:
 
 def narrow_operands() -> Iterator[Change]:
     """Of a matrix product. Hardware may round them, or cut them."""
-    for cut in (rounded_to(TF32), lambda x: _from_bits(_bits(x) & 0xFFFFE000)):
+    for cut in (TF32.nearest, _cut_to_tf32):
         yield Change("low-precision", "the operands of {} were TF32", before(cut), ROUNDING_NOISE)
     for half in HALVES:
         mistake = f"the operands of {{}} were rounded to {half.name}"
-        yield Change("low-precision", mistake, before(rounded_to(half)), ROUNDING_NOISE)
+        yield Change("low-precision", mistake, before(half.nearest), ROUNDING_NOISE)
 
 
 def approximations(format: Format) -> Iterator[Change]:

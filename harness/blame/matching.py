@@ -25,7 +25,7 @@ FEWEST_PREDICTED = 3
 ODDS, NOISY_ODDS = 10, 2
 LOST_OTHERWISE = 0.5  # of the predictions may be of an overflow where the kernel gives a number
 SURE = 6  # exact predictions; with these and no miss, no other suspect is tried
-MOST_WORK = 2**27  # values that the suspects may compute in all
+MOST_WORK = 2**25  # values that the suspects may compute in all
 # With one input only: the digits that must be right, in bits, to pick one in some hundreds.
 FEWEST_BITS = 12
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.dtypes import Array, Format, floats_as, wide
+from ..core.dtypes import Array, Format, floats_as
 from ..core.origins import Origin
 from ..core.program import Evaluate, Kind, Program, Step
 from ..reports.causes import behaviour, remedy
 
-STEP_OVERHEAD = 1000  # the values that NumPy works out in the time that it takes to be called
+STEP_OVERHEAD = 250  # the values that NumPy works out in the time that it takes to be called
+COMPARING = 4  # steps that it takes to compare a prediction
 _OWN_FILES = os.path.dirname(os.path.dirname(__file__))
 
 
@@ -120,6 +121,7 @@ class Observation:
                 changed.add(step)
                 self.work += step.size + STEP_OVERHEAD
         values = self._flat(arrays)
+        self.work += COMPARING * len(values)
         # Where it changes nothing, the true value is better than float64's.
         values = np.where(values == self._unchanged, self.true, values)
         return self._stored(values) if stored else values
@@ -148,5 +150,5 @@ class Observation:
         stored, start = values.copy(), 0
         for output, format in zip(self.program.outputs, self.formats, strict=True):
             span = slice(start, start := start + output.size)
-            stored[span] = wide(format.round(values[span])) if format else values[span]
+            stored[span] = format.nearest(values[span]) if format else values[span]
         return stored

@@ -11,7 +11,7 @@ import numpy as np
 from ..budgets.cores import Core, peak, same
 from ..core.dtypes import FORMATS, Array, Format
 from ..core.program import row_sums
-from .changes import HALVES, SHORT_SUM, Function, after, block_edges, rounded_to
+from .changes import HALVES, SHORT_SUM, Function, after, block_edges
 
 LOG2_E = math.log2(math.e)
 
@@ -33,7 +33,7 @@ def no_shift(x: Array) -> Array:
 
 
 def of_large_logits(format: Format, n: int) -> Iterator[Variant]:
-    works = [rounded_to(each) for each in dict.fromkeys((format.accumulator, format))]
+    works = [each.nearest for each in dict.fromkeys((format.accumulator, format))]
     for work in (*works, same):
         for absorbed in (None, same):
             core = replace(in_range_of(work), shift=no_shift, absorbed=absorbed)
@@ -51,13 +51,13 @@ def of_large_logits(format: Format, n: int) -> Iterator[Variant]:
         for name, shift in _shifts(n).items():
             core = replace(in_range_of(work), shift=shift)
             yield Variant("wrong-shift", f"{{}} subtracted {name}, and not the row's maximum", core)
-        yield _fused(work)
+        yield from _fused(work)
 
 
 def of_rounding(format: Format) -> Iterator[Variant]:
     for half in HALVES:
-        rounded, name = rounded_to(half), half.name
-        core = replace(in_range_of(rounded_to(format.accumulator)), shift=after(rounded)(peak))
+        rounded, name = half.nearest, half.name
+        core = replace(in_range_of(format.accumulator.nearest), shift=after(rounded)(peak))
         yield Variant("wrong-shift", f"the maximum in {{}} were rounded to {name}", core)
         mistake = f"{{}} worked from a logsumexp that was stored in {name}"
         for stores in (False, True):
@@ -66,7 +66,7 @@ def of_rounding(format: Format) -> Iterator[Variant]:
         yield Variant("narrow-accumulator", mistake, Core(squared_total=rounded))
     for work in dict.fromkeys((format.accumulator, format)):
         for scale in (LOG2_E, 8.0):  # for exp2; and a product of 64 channels, before its scale
-            core = Core(load=functools.partial(_scaled_first, rounded_to(work), scale))
+            core = Core(load=functools.partial(_scaled_first, work.nearest, scale))
             mistake = f"{{}} scaled the logits in {work.name} before it subtracted their maximum"
             yield Variant("low-precision", mistake, core, 0.8)
     mistake = "the exp in {} built its exponent from bits, which wrap"
@@ -98,16 +98,17 @@ def _shifts(n: int) -> dict[str, Function]:
     return shifts
 
 
-def _fused(work: Function) -> Variant:
+def _fused(work: Function) -> Iterator[Variant]:
     scale = float(work(np.array(LOG2_E)))
     core = Core(
         load=lambda x: x * scale,
         shift=after(work)(peak),
         exp=after(work)(np.exp2),
-        total=lambda e: np.where(row_sums(e) == 0, 1, row_sums(e)),  # as FlashAttention guards it
     )
     mistake = "{} took exp2(x·c - round(max·c)) in one fused multiply-add"
-    return Variant("fused-shift", mistake, core)
+    # FlashAttention guards against a sum of 0.
+    for total in (row_sums, lambda e: np.where(row_sums(e) == 0, 1, row_sums(e))):
+        yield Variant("fused-shift", mistake, replace(core, total=total))
 
 
 def _wrapping_exp(x: Array) -> Array:
@@ -178,5 +179,5 @@ def unshifted_with(epsilon: float) -> Variant:
 
 
 def floored(work: Format, depth: float) -> Variant:
-    core = replace(in_range_of(rounded_to(work)), shift=lambda x: np.maximum(peak(x), -depth))
+    core = replace(in_range_of(work.nearest), shift=lambda x: np.maximum(peak(x), -depth))
     return Variant("wrong-shift", "the maximum in {} started at a finite value, not at -inf", core)

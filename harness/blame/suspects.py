@@ -11,7 +11,7 @@ from ..budgets.cores import Core, peak, same
 from ..core.dtypes import FORMATS, Array, Format
 from ..core.program import Evaluate, Kind, Step, row_sums
 from . import changes, softmax_changes
-from .changes import HALVES, Change, Edit, after, rounded_to
+from .changes import HALVES, Change, Edit, after
 from .observation import Observation, Site, Suspect
 from .softmax_changes import Variant
 
@@ -190,7 +190,7 @@ class Lineup:
         return sorted([*backward, *forward[::-1]], key=lambda e: e.step.kind is Kind.MOVE)
 
     def _of_softmaxes(self) -> Iterator[Variant]:
-        sound, n = Core(work=rounded_to(self.format.accumulator)), self.n
+        sound, n = Core(work=self.format.accumulator.nearest), self.n
         for change in changes.narrow_sums(n):
             narrow = change.edit(row_sums)
             core, mistake = replace(sound, total=narrow, other_sums=narrow), change.mistake
@@ -215,14 +215,14 @@ class Lineup:
         for place in (each for each in products if each.name == "matmul"):
             yield from map(place.suspect, changes.narrow_products())
         for narrow in narrower:
-            evaluate = functools.partial(_all_in, rounded_to(narrow))
+            evaluate = functools.partial(_all_in, narrow.nearest)
             mistake, noise = f"every step were in {narrow.name}", changes.ROUNDING_NOISE
             yield Suspect("low-precision", mistake, frozenset(self.first), evaluate, None, noise)
         if self.softmaxes:
             yield from map(self._variant, softmax_changes.of_rounding(self.format))
         for place in (e for e in (*self.parts, *self.steps) if e.name in ("exp", "log", "tanh")):
             for narrow in narrower:
-                edit = functools.partial(_wholly_in, rounded_to(narrow))
+                edit = functools.partial(_wholly_in, narrow.nearest)
                 change = Change("low-precision", f"{{}} were in {narrow.name}", edit)
                 yield place.suspect(replace(change, noise=changes.ROUNDING_NOISE))
             if place.name != "log":

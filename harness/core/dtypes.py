@@ -56,13 +56,21 @@ class Format:
         """The narrowest format in which a sound kernel keeps its sums."""
         return FORMATS["float32"] if self.precision < 24 else self
 
+    def nearest(self, values: ArrayLike) -> Array:
+        """Rounded to this format, but kept in float64. It is far quicker than a cast to 16 bits."""
+        array = np.asarray(values, np.float64)
+        if self.name in ("float64", "float32"):
+            return array.astype(self.name, copy=False).astype(np.float64, copy=False)
+        step = np.maximum(np.frexp(array)[1], math.frexp(self.tiny)[1]) - self.precision
+        rounded = np.ldexp(np.rint(np.ldexp(array, -step)), step)
+        return np.where(np.abs(rounded) > self.largest, rounded * np.inf, rounded)
+
     def round(self, values: ArrayLike) -> Array:
         """Round to nearest. A plain cast to bfloat16 would round twice, through float32."""
         array = np.asarray(values)
         with np.errstate(all="ignore"):
             if self.name == "bfloat16" and array.dtype == np.float64:
-                step = np.maximum(np.frexp(array)[1], math.frexp(self.tiny)[1]) - self.precision
-                array = np.asarray(np.ldexp(np.rint(np.ldexp(array, -step)), step))
+                array = self.nearest(array)
             return array.astype(self.dtype, copy=False)
 
     def saturate(self, values: Array, bound: float | None = None) -> Array:

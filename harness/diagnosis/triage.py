@@ -162,7 +162,7 @@ class Triage:
             found, suspect = diagnose(bench, found, small, trial, fit)
             scope = self.scope.without(bench, found, small.case)
         if not self._explained(found, small):
-            met = itertools.islice(self._met_by_the_search(found, scope), MOST_RECALLED)
+            met = itertools.islice(self._met_by_the_search(found, scope), MOST_RECALLED * steady)
             self._admit(with_errors(self.scope.space, found, suspect, met), confirmed, suspect)
         self.scope = scope.closing(*VALUE_KINDS) if spoilt else scope
         self.bench = self._workbench(grade)

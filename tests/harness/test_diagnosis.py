@@ -9,7 +9,6 @@ import pytest
 
 import kernels
 import softfuzz
-from softfuzz.blame.changes import rounded_to
 from softfuzz.core.dtypes import FORMATS
 from softfuzz.core.records import Interrupted
 from softfuzz.diagnosis.triggers import Trigger
@@ -227,7 +226,10 @@ def test_examples_without_logits_are_shrunk_and_get_their_triggers():
     assert (finding.cause, finding.triggers) == ("layout", (Trigger.STRIDES,))
 
 
-def test_bfloat16_is_modelled_as_its_own_library_rounds_it():
+def test_half_precision_is_modelled_as_its_own_library_rounds_it():
     x = np.random.default_rng(0).standard_normal(1000).astype(np.float32)
     x[:4] = 1 + 2.0**-8, 1 + 3 * 2.0**-8, np.inf, np.finfo(np.float32).max
-    assert np.array_equal(rounded_to(FORMATS["bfloat16"])(x), x.astype(kernels.BF16).astype(float))
+    with np.errstate(all="ignore"):
+        for name, values in (("bfloat16", x), ("float16", x * np.logspace(-9, 6, 1000))):
+            cast = values.astype(FORMATS[name].dtype).astype(float)
+            assert np.array_equal(FORMATS[name].nearest(values), cast)
