@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .judging.public import exact as exact
     from .judging.public import judge as judge
     from .reports.report import Report as Report
+    from .scanning.public import scan as scan
 
 __version__ = "0.2.0"
 
@@ -33,6 +34,7 @@ _HOMES = {
     "compare": "api",
     "exact": "judging.public",
     "judge": "judging.public",
+    "scan": "scanning.public",
 }
 _MODULES = ("formula", "strategies")
 __all__ = [*_HOMES, *_MODULES]

@@ -1,11 +1,12 @@
 """The geometry of the report's plots. `templates/chart.svg.j2` draws them."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from ..core.records import REALISTIC, Cell, Group
+from ..core.records import REALISTIC, SITE_LIMIT, Cell, Group, Site
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
@@ -57,6 +58,7 @@ class Chart:
     series: list[Series]
     limit: float | None = None  # where the budget ends
     realistic: float | None = None  # where realistic logits end
+    band: Point | None = None  # the heights between which a value fails
 
 
 def colour(index: int) -> str:
@@ -121,6 +123,42 @@ def by_regime(cells: Sequence[Cell]) -> Chart:
         series,
         x(1),
     )
+
+
+def error_by_site(cells: Sequence[Cell]) -> Chart:
+    y = Scale(-8, 1, HEIGHT - BOTTOM, TOP)
+    chart = _by_site(
+        cells, y, lambda site: max(site.error, site.input_error), "error, as a share of the result"
+    )
+    return replace(chart, band=(TOP, y(SITE_LIMIT)))
+
+
+def headroom_by_site(cells: Sequence[Cell]) -> Chart:
+    y = Scale(-2, 4, HEIGHT - BOTTOM, TOP)
+    chart = _by_site(
+        cells, y, lambda site: min(site.headroom, 1e4), "factor by which scores could grow"
+    )
+    return replace(chart, band=(y(1), HEIGHT - BOTTOM))
+
+
+def _by_site(cells: Sequence[Cell], y: Scale, figure: Callable[[Site], float], label: str) -> Chart:
+    """Sites lie in the order in which they ran. A tick has the number of a site's layer."""
+    places = list(dict.fromkeys((site.module, site.kind) for cell in cells for site in cell.sites))
+    x = {
+        place: round(58 + (WIDTH - RIGHT - 58) * (at + 0.5) / len(places), 1)
+        for at, place in enumerate(places)
+    }
+    series = []
+    for at, cell in enumerate(cells):
+        values = sorted((x[site.module, site.kind], figure(site)) for site in cell.sites)
+        dots = [(place, y(value)) for place, value in values if math.isfinite(value)]
+        crosses = [(place, TOP - 9.0) for place, value in values if value == math.inf]
+        series.append(Series(cell.dtype, colour(at), dots, dots, crosses))
+    ticks = [
+        (x[module, kind], [*re.findall(r"\d+", module), kind][0])
+        for module, kind in places[:: -(1 + len(places) // 10)]
+    ]
+    return Chart("layer", label, 58, HEIGHT, ticks, y.ticks, series)
 
 
 def _worst(pairs: Iterable[tuple[K, float]]) -> dict[K, float]:

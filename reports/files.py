@@ -19,6 +19,7 @@ _REPORT_OPENINGS = {
     "errors.csv": rb"implementation,op,dtype,regime,n,",
     "overflow.csv": rb"implementation,op,dtype,overflow_onset,",
     "findings.csv": rb"implementation,op,dtype,kind,cause,",
+    "sites.csv": rb"module,line,kind,dtype,",
     "report.md": rb"# softfuzz: \d+ ",
     "report.html": rb"(?s)<!doctype html>.*<title>softfuzz: \d+ ",
     "run.json": rb'\{\s*"format":\s*"softfuzz run"',

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..core.records import Cell, Finding, Run
+from ..core.records import SCAN, Cell, Finding, Run
+from . import sites
 from .finding_lines import finding_lines, title
 from .interface import COMMAND_LINE, Interface
 from .text import number, printable, wrapped
@@ -19,6 +20,8 @@ def _news(cell: Cell) -> list[Finding]:
 
 def verdict_line(cell: Cell) -> str:
     """One line, of any length."""
+    if cell.op == SCAN:
+        return sites.summary(cell)
     if cell.verdict == "untested":
         return f"UNTESTED  {title(cell)}: {cell.reason}"
     if cell.findings:
@@ -48,6 +51,8 @@ def _note_lines(cell: Cell, interface: Interface) -> list[str]:
 
 def cell_lines(cell: Cell, interface: Interface = COMMAND_LINE) -> list[str]:
     """A fault that the baseline knows gets at most one line. The report has the rest."""
+    if cell.op == SCAN:
+        return sites.lines(cell)
     lines = [line for each in _news(cell) for line in finding_lines(cell, each, interface)]
     if not lines or cell.verdict == "untested":
         spelled = replace(cell, reason=interface.spelled(cell.reason))
@@ -73,6 +78,9 @@ def json_line(cell: Cell) -> str:
         "remedy": (finding and finding.remedy) or None,
         "message": f"{finding.symptom}. {finding.mistake}".strip() if finding else cell.reason,
     }
+    if site := next((each for each in cell.sites if each.verdict == "fail"), None):
+        message = f"in {site.module or 'the model'} at {site.line}, {site.symptom}"
+        fields |= {"cause": site.cause, "remedy": site.remedy, "message": message}
     if finding and len(finding.input_text) <= LONGEST_INPUT and "..." not in finding.input_text:
         fields["input"] = finding.input_text
     more = {"line": finding and finding.line, "passes_with": cell.passes_with}

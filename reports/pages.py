@@ -8,7 +8,7 @@ import jinja2
 
 from ..core.records import Cell, Run
 from ..core.settings import LIMITS, OPTIONS, WHAT
-from . import answers, charts, grouping, messages, text
+from . import answers, charts, grouping, messages, sites, text
 from .finding_lines import finding_lines, parts
 from .tables import TABLES
 
@@ -38,12 +38,15 @@ def _environment() -> jinja2.Environment:
         "messages": messages,
         "finding_lines": finding_lines,
         "parts": parts,
+        "sites": sites,
         "tables": TABLES,
     }
     return environment
 
 
 def render(page: str, run: Run, **more: Any) -> str:
+    if run.is_a_scan:
+        return _environment().get_template(f"scan/{page}.j2").render(run=run)
     run = grouping.told_apart(run)
     faults = grouping.faults(run)
     plots: dict[tuple[str, str], list[Cell]] = {}

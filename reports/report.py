@@ -14,7 +14,7 @@ from .files import File, check_outputs, same_file, write_files
 from .interface import COMMAND_LINE, Interface
 from .junit import junit_text
 from .snippets import inputs_in
-from .tables import TABLES
+from .tables import SITES, TABLES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,6 +49,11 @@ class Report:
         """A row for each distinct fault."""
         return TABLES["findings"].frame(self.run)
 
+    @cached_property
+    def sites(self) -> pd.DataFrame:
+        """Of a scan: a row for each module, line and dtype."""
+        return SITES.frame(self.run)
+
     def write(self, folder: File, *, keep: File | None = None) -> None:
         """The tables as CSV, report.md, report.html and run.json; unless that is `keep`."""
         check_outputs(folder, reads=self._inputs())
@@ -58,6 +63,8 @@ class Report:
             "report.html": pages.render("report.html", run),
             "run.json": storage.run_text(run),
         }
+        if run.is_a_scan:
+            contents["sites.csv"] = SITES.csv(run)
         if keep is not None and same_file(keep, Path(folder, "run.json")):
             del contents["run.json"]
         write_files({**inputs, **{Path(folder, name): text for name, text in contents.items()}})

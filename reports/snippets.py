@@ -84,5 +84,9 @@ def inputs_in(folder: Path, run: Run) -> tuple[Run, Mapping[Path, bytes]]:
         line = f"saved = np.load({str(folder / finding.file)!r})"
         return replace(finding, snippet=re.sub(r"(?m)^saved = .*", lambda _: line, finding.snippet))
 
+    for site in (site for cell in run.cells for site in cell.sites):
+        if site.scores:
+            np.savez(content := io.BytesIO(), scores=site.scores.values())
+            files[folder / site.file] = content.getvalue()
     cells = tuple(replace(cell, findings=tuple(map(moved, cell.findings))) for cell in run.cells)
     return replace(run, cells=cells), files

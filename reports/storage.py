@@ -44,6 +44,8 @@ def parse_run(text: str | bytes, source: object) -> Run:
             raise ValueError("it has no results")
         for cell in run.cells:
             choose("dtype", cell.dtype, FORMATS)
+            for stored in filter(None, (site.scores for site in cell.sites)):
+                stored.values()
             for finding in cell.findings:
                 _check_fault(finding)
                 if not re.fullmatch(r"(input-[0-9a-f]+\.npz)?", finding.file):

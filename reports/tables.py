@@ -1,4 +1,4 @@
-"""The four tidy tables, as rows and as pandas DataFrames."""
+"""The tidy tables, as rows and as pandas DataFrames."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-from ..core.records import Cell, Overflow, Run, Statistics
+from ..core.records import Cell, Overflow, Run, Site, Statistics
 from .text import printable
 
 if TYPE_CHECKING:
@@ -28,14 +28,15 @@ _NULLABLE = dict.fromkeys(("length_onset", "onset"), "Int64") | dict.fromkeys(
 class Table:
     own_columns: tuple[str, ...]
     cell_rows: Callable[[Cell], Iterable[Iterable[Any]]]
+    keys: tuple[str, ...] = ("implementation", "op", "dtype")  # of the cell
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return ("implementation", "op", "dtype", *self.own_columns)
+        return (*self.keys, *self.own_columns)
 
     def rows(self, run: Run) -> list[tuple[Any, ...]]:
         return [
-            (cell.implementation, cell.op, cell.dtype, *row)
+            (*(getattr(cell, key) for key in self.keys), *row)
             for cell in run.cells
             for row in self.cell_rows(cell)
         ]
@@ -115,3 +116,7 @@ TABLES = {
         ),
     ),
 }
+_SITE = tuple(field.name for field in fields(Site) if field.name != "scores")
+SITES = Table(
+    _SITE, lambda cell: ([getattr(each, name) for name in _SITE] for each in cell.sites), ()
+)

@@ -1,22 +1,22 @@
 """A comparison, in 80 columns."""
 
-from collections.abc import Sequence
-
 from ..core.records import Cell, Run
 from . import grouping, messages
 from .finding_lines import finding_lines, title
-from .text import WIDTH, number, printable, wrapped
+from .text import number, table, wrapped
 
 
 def comparison_lines(run: Run) -> list[str]:
+    if run.is_a_scan:
+        return [line for cell in run.cells for line in messages.cell_lines(cell)]
     closing, run = messages.closing_lines(run), grouping.told_apart(run)
     lines: list[str] = []
     for op in dict.fromkeys(cell.op for cell in run.cells):
         cells = [cell for cell in run.cells if cell.op == op]
         heads = (op, "dtype", "verdict", "max ULP", "median", "budget", "non-finite rows")
-        lines += _table(heads, [_summary(cell) for cell in cells], left=3)
+        lines += table(heads, [_summary(cell) for cell in cells], left=3)
         if onsets := [row for row in map(_onsets, cells) if set(row[2:]) != {"-"}]:
-            lines += _table(("onsets", "dtype", "overflow", "underflow", "length"), onsets, left=2)
+            lines += table(("onsets", "dtype", "overflow", "underflow", "length"), onsets, left=2)
     common = [note for note in run.cells[0].notes if all(note in c.notes for c in run.cells)]
     for fault in grouping.faults(run):  # the report has its reproducer in every dtype
         lines += finding_lines(*fault.example)
@@ -48,23 +48,3 @@ def _onsets(cell: Cell) -> tuple[str, ...]:
     values = (found.overflow_onset, found.underflow_onset)
     figures = (f"{value:.2f}" if value and abs(value) < 1e5 else number(value) for value in values)
     return (cell.implementation, cell.dtype, *figures, number(found.length_onset))
-
-
-def _table(heads: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> list[str]:
-    """The first `left` columns align left. A name too long for its column gets its own line."""
-    table = [[printable(cell) for cell in row] for row in (heads, *rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    widths[0] = min(widths[0], WIDTH - sum(widths[1:]) - 2 * len(widths[1:]))
-    lines: list[str] = []
-    previous = None
-    for name, *cells in table:
-        label = "" if name == previous else name
-        if len(label) > widths[0]:
-            lines, label = [*lines, label], ""
-        previous = name
-        padded = (
-            cell.ljust(width) if at < left else cell.rjust(width)
-            for at, (cell, width) in enumerate(zip((label, *cells), widths, strict=True))
-        )
-        lines.append("  ".join(padded).rstrip())
-    return [*lines, ""]

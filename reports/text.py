@@ -3,6 +3,7 @@
 import math
 import re
 import textwrap
+from collections.abc import Sequence
 
 WIDTH = 80
 
@@ -44,3 +45,37 @@ def fenced(code: str, language: str = "") -> str:
     """A Markdown code block that nothing inside it can close."""
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", code)), default=0))
     return f"{fence}{language}\n{printable(code.rstrip(), keep=chr(10))}\n{fence}"
+
+
+def percent(share: float) -> str:
+    if not math.isfinite(share):
+        return "-" if math.isnan(share) else "NaN/inf"
+    return (
+        f"{100 * share:.0f}%"
+        if share >= 0.1
+        else f"{100 * share:.2g}%"
+        if share >= 1e-4 or not share
+        else "<0.01%"
+    )
+
+
+def table(
+    heads: Sequence[str], rows: Sequence[Sequence[str]], left: int, width: int = WIDTH
+) -> list[str]:
+    """The first `left` columns align left. A name too long for its column gets its own line."""
+    cells_of = [[printable(cell) for cell in row] for row in (heads, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells_of, strict=True)]
+    widths[0] = min(widths[0], width - sum(widths[1:]) - 2 * len(widths[1:]))
+    lines: list[str] = []
+    previous = None
+    for name, *cells in cells_of:
+        label = "" if name == previous else name
+        if len(label) > widths[0]:
+            lines, label = [*lines, label], ""
+        previous = name
+        padded = (
+            cell.ljust(room) if at < left else cell.rjust(room)
+            for at, (cell, room) in enumerate(zip((label, *cells), widths, strict=True))
+        )
+        lines.append("  ".join(padded).rstrip())
+    return [*lines, ""]

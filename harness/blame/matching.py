@@ -201,9 +201,7 @@ def _at_other_shapes(
 def blamed_on_one_input(seen: Observation, format: Format, names: Sequence[str]) -> Suspect | None:
     """Where the kernel can't be called again, its other values stand in for fresh inputs."""
     record, best = float(FEWEST_BITS), None
-    for suspect, fitted in _candidates(
-        Lineup(seen, format, names, Clues()), [seen], MOST_WORK // 2
-    ):
+    for suspect, fitted in _candidates(Lineup(seen, format, names, Clues()), [seen], 2 * MOST_WORK):
         left, errors = seen.apart(seen.predicted(suspect), seen.got), seen.errors
         # A value that is about to be rounded may go either way, so a few may be missed.
         if np.count_nonzero(~(left <= 1 + EXACT_SHARE * errors)) > EXACT_SHARE * np.sum(errors > 1):

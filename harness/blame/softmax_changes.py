@@ -51,7 +51,8 @@ def of_large_logits(format: Format, n: int) -> Iterator[Variant]:
         for name, shift in _shifts(n).items():
             core = replace(in_range_of(work), shift=shift)
             yield Variant("wrong-shift", f"{{}} subtracted {name}, and not the row's maximum", core)
-        yield from _fused(work)
+
+    yield from _fused(works[0])
 
 
 def of_rounding(format: Format) -> Iterator[Variant]:

@@ -40,7 +40,7 @@ def _echo(text: str, err: bool = False) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[float], None]]:
+def progress_bar(doing: str = "searching") -> Iterator[Callable[[float], None]]:
     if not sys.stderr.isatty():
         yield lambda share: None
         return
@@ -48,5 +48,5 @@ def progress_bar() -> Iterator[Callable[[float], None]]:
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
-        task = bar.add_task("searching", total=1)
+        task = bar.add_task(doing, total=1)
         yield lambda share: bar.update(task, completed=share)

@@ -13,7 +13,7 @@ import typer
 from .. import __version__
 from ..core.errors import SoftfuzzError
 from ..core.readers import SWITCH, TEXT
-from ..core.settings import FILES, CheckOptions, CompareOptions, Option, flag, options_of
+from ..core.settings import FILES, WHAT, CheckOptions, CompareOptions, Option, flag, options_of
 from .console import show, warn
 from .help import TopicalCommand
 
@@ -28,6 +28,7 @@ app = typer.Typer(
 _OPTIONS = options_of(CheckOptions) | {
     "out": Option(FILES, TEXT, "DIR", f"The report's folder.  [default: {DEFAULT_OUT}]"),
     "junit": Option(FILES, TEXT, "FILE", "Also write JUnit XML."),
+    "text": Option(WHAT, TEXT, "TEXT", "What hf:NAME reads.  [default: the Zen of Python]"),
     "json": Option(FILES, SWITCH, None, "Print one line of JSON for each cell, as it ends."),
     "target": Option(FILES, TEXT, "TARGET", "Run this in place of the saved target."),
 }
@@ -125,6 +126,23 @@ def _compare(targets: Targets = None, **options: Any) -> int:
     from .searching import compare
 
     return compare(targets or [], options, DEFAULT_OUT)
+
+
+@_command("scan", "dtype", "grad", "text", "out", "junit", "json")
+def _scan(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="file.py:function that returns (model, inputs), or hf:NAME for a text model.",
+        ),
+    ],
+    **options: Any,
+) -> int:
+    """Run a PyTorch model once, and judge every softmax in it."""
+    from .scanning import scan
+
+    return scan(model, options, DEFAULT_OUT)
 
 
 # A row such as -1,2 looks like an option.

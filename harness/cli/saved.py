@@ -20,7 +20,11 @@ def _run_file(path: str) -> str:
 
 def _folder_of_targets(run: Run, file: Path) -> Path:
     """Their paths start where the check ran: here, or else in a folder above the report."""
-    places = [(cell.target or "").rsplit(":", 1)[0] for cell in run.cells if cell.findings]
+    places = [
+        (cell.target or "").rsplit(":", 1)[0]
+        for cell in run.cells
+        if cell.verdict != "pass" or cell.findings
+    ]
     paths = [place for place in places if Path(place).suffix in (".py", ".onnx", *SUFFIXES)]
     folders = (Path.cwd(), *file.resolve().parents)
     return next(
@@ -37,6 +41,10 @@ def replay(file: str, **options: str) -> int:
     saved = read_run(_run_file(file))
     if not options:
         os.chdir(_folder_of_targets(saved, Path(file).absolute()))
+    if saved.is_a_scan:
+        from . import scanning
+
+        return scanning.replay(saved, options.get("target"))
     with Kernels(isolate=True) as kernels:
         run = replay(saved, kernels, announce, **options)
     show(line for cell in run.cells for line in messages.cell_lines(cell))

@@ -52,7 +52,9 @@ def check(targets: Sequence[str], options: dict[str, Any], default_out: str) -> 
     lines = messages.closing_lines(run)
     # The files come first, as a pager may hold the output up; but it is shown even if they fail.
     try:
-        lines.append(_write(run, out, options.get("junit"), os.path.dirname(replay), interface))
+        lines.append(
+            write_outputs(run, out, options.get("junit"), os.path.dirname(replay), interface)
+        )
         lines += messages.accepting_lines(run.cells, interface)
         if not (baseline and updating):
             return run.exit_status
@@ -73,7 +75,7 @@ def compare(targets: Sequence[str], options: dict[str, Any], default_out: str) -
     run = _run(_jobs(targets, options), tuple(FORMATS), options, out, _verdict_lines)
     lines = ["", *terminal.comparison_lines(run)]
     try:
-        lines.append(_write(run, out, options.get("junit"), out, Interface()))
+        lines.append(write_outputs(run, out, options.get("junit"), out, Interface()))
     finally:
         show(lines, err=options.get("json", False))
     return 2 if all(cell.verdict == "untested" for cell in run.cells) else 0
@@ -113,9 +115,7 @@ def _run(
 ) -> Run:
     workers = parse_jobs(options.get("jobs", 1))
     reads = [file for job in jobs for file in _files_of(job)]
-    check_outputs(out, options.get("junit"), options.get("baseline"), reads)
-    if junit := options.get("junit"):  # however this run ends, the last one's pass must not stay
-        write_files({Path(junit): unfinished_junit_text()})
+    prepare_outputs(out, options.get("junit"), options.get("baseline"), reads)
     shown: list[Cell] = []
     if as_json := options.get("json", False):
         describe = _json_lines
@@ -152,7 +152,15 @@ def _run(
     raise SystemExit(INTERRUPTED_STATUS)
 
 
-def _write(run: Run, out: str, junit: str | None, seen_as: str, interface: Interface) -> str:
+def prepare_outputs(
+    out: str, junit: str | None, baseline: str | None, reads: Sequence[str]
+) -> None:
+    check_outputs(out, junit, baseline, reads)
+    if junit:  # however this run ends, the last one's pass must not stay
+        write_files({Path(junit): unfinished_junit_text()})
+
+
+def write_outputs(run: Run, out: str, junit: str | None, seen_as: str, interface: Interface) -> str:
     """Returns the line that says where the report is, as `seen_as` from where the user is."""
     report = Report(run)
     report.write(out)

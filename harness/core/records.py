@@ -1,5 +1,6 @@
 """The results of a run, as they are stored in run.json."""
 
+import hashlib
 import math
 from dataclasses import dataclass, field
 from typing import Literal, Self
@@ -25,6 +26,8 @@ KINDS = (
 )
 REALISTIC = 200.0  # no realistic logit is larger; GPT-2's reach −165
 REALISTIC_COTANGENT = 2.0**18  # a few units, times the usual loss scale of 2**16
+SCAN = "scan"  # in the place of an op, for a whole model
+SITE_LIMIT = 0.05  # of its result is the error at which a site fails
 VALUES = "values"  # the family of the three kinds of wrong value
 # A few bytes of run lengths in a damaged file must not be able to exhaust memory.
 LARGEST_STORED = 2**25
@@ -208,6 +211,36 @@ class Known:
 
 
 @dataclass(frozen=True)
+class Site:
+    """One softmax of a model, with the steps around it: all calls from one module and line."""
+
+    module: str
+    line: str  # of the step to blame, if it fails
+    kind: str
+    dtype: str
+    calls: int = 1
+    shape: tuple[int, ...] = ()  # of its scores
+    largest_score: float = math.nan
+    headroom: float = math.nan
+    error: float = math.nan
+    input_error: float = math.nan
+    verdict: Verdict = "untested"
+    cause: str | None = None
+    masked_mass: float = math.nan  # the most that a row gives to positions which are masked
+    site_line: str = ""  # of its softmax
+    step: str = ""  # the expression to blame
+    symptom: str = ""  # or why it is untested
+    remedy: str = ""
+    scores: Stored | None = None  # a few of its failing rows, before they were rounded
+
+    @property
+    def file(self) -> str:
+        """Where a report keeps those rows."""
+        digest = hashlib.sha256(repr(self.scores).encode()).hexdigest()[:12]
+        return f"scores-{digest}.npz" if self.scores else ""
+
+
+@dataclass(frozen=True)
 class Cell:
     """The verdict on one implementation, op and dtype."""
 
@@ -233,6 +266,8 @@ class Cell:
     passes_with: str = ""  # options under which it would pass
     realistic_error: float | None = None  # the largest absolute error on realistic logits
     recorded: Known | None = None  # its new entry, in a run that updates a baseline
+    sites: tuple[Site, ...] = ()  # if its op is SCAN
+    text: str | None = None  # that a scan gave its model
     gated: bool = False  # it was run with a baseline
     baseline_untested: bool = False  # some of the old entries' reproducers could not be run
 
@@ -242,6 +277,10 @@ class Run:
     versions: dict[str, str]
     hardware: str
     cells: tuple[Cell, ...]
+
+    @property
+    def is_a_scan(self) -> bool:
+        return self.cells[0].op == SCAN
 
     @property
     def exit_status(self) -> int:

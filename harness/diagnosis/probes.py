@@ -77,7 +77,7 @@ def run_probes(
     shape = space.op.view.table(case).shape
     tables = (np.broadcast_to(row, shape) for row in _rows(shape[1], rng))
     others = (holding(space, case, each, rng) for each in tables)
-    return Probes(trial, near, run(others, count - len(near)), run(_far(space, case, rng), 5))
+    return Probes(trial, near, run(others, count - len(near)), run(_far(space, case, rng), 6))
 
 
 def holding(space: Space, case: Case, x: Array, rng: np.random.Generator) -> Case:
@@ -144,8 +144,9 @@ def _rows(n: int, rng: np.random.Generator) -> Iterator[Array]:
 
 
 def _far(space: Space, case: Case, rng: np.random.Generator) -> Iterator[Case]:
-    """A few rows with random values in every argument, and then long rows."""
+    """A little longer; a few rows with random values in every argument; and long rows."""
     rows, n = max(case.rows, 5), max(case.n, 7)
+    yield case.resize("n", case.n + 5)
     for spread in (1.0, 3.0, 10.0) if rows * n < LONG else ():
         x = space.logits(spread * rng.standard_normal((rows, n)))
         drawn = space.op.drawn(Draw(rng, space.format, rows, n), x)

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ class Mode(TorchDispatchMode):
 
 
 @functools.cache
-def _is_composite(operator: Any) -> bool:
+def is_composite(operator: Any) -> bool:
     """As a rule autograd has taken these apart already, but not under inference mode."""
     return bool(
         operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
@@ -53,7 +54,7 @@ class Recorder(Mode):
     def __init__(self, spares_memory: bool = True) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.memory, self.spares_memory = Memory(), spares_memory
-        self._origins: dict[int, Origin] = {}  # by the number of the autograd node
+        self._origins = Origins(record.__code__)
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -61,9 +62,9 @@ class Recorder(Mode):
         kwargs = kwargs or {}
         name = operator.overloadpacket.__name__
         with torch._C.DisableTorchFunction():
-            if name in torch_steps.DECOMPOSED or _is_composite(operator):
+            if name in torch_steps.DECOMPOSED or is_composite(operator):
                 parts = (
-                    operator.decompose if _is_composite(operator) else decomposition_table[operator]
+                    operator.decompose if is_composite(operator) else decomposition_table[operator]
                 )
                 with self:
                     return parts(*args, **kwargs)
@@ -94,7 +95,7 @@ class Recorder(Mode):
             memory.made([x for x in results if not any(x is each for each in changed)])
         if not results or (on_integers and all(map(_is_integer, results))):
             return result
-        origin = self._origin()
+        origin = self._origins.current()
         call = Call(operator, name, steps[0], steps[1], results)
         made = (
             self._steps(call) if tensors or name in torch_steps.RULES else map(_constant, results)
@@ -142,25 +143,31 @@ class Recorder(Mode):
             sizes.append(tensors[-2].shape[:-1].numel() * tensors[-1].shape[-1])
         return max(sizes) >= HUGE or any(each.unfilled for each in storages)
 
-    def _origin(self) -> Origin:
+
+class Origins:
+    """Where each operator was called. One of a backward pass belongs to its forward line."""
+
+    def __init__(self, entry: CodeType) -> None:
+        """`entry` is the function of ours that calls the user's code."""
+        self.entry = entry
+        self._by_node: dict[int, Origin] = {}
+
+    def current(self) -> Origin:
         if node := torch._C._current_autograd_node():
-            forward = self._origins.get(node._sequence_nr(), Origin())
-            return replace(forward, backward=True)
+            return replace(self._by_node.get(node._sequence_nr(), Origin()), backward=True)
         frame: Any = sys._getframe()
-        while (
-            frame.f_code.co_filename.startswith(_LIBRARIES)
-            and frame.f_code is not record.__code__
-            and frame.f_back
-        ):
+        while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back:
+            if frame.f_code is self.entry:
+                return Origin()
             frame = frame.f_back
-        origin = (
-            Origin()
-            if frame.f_code is record.__code__
-            else origin_of(frame.f_code.co_filename, frame.f_code, frame.f_lasti)
-        )
-        return (
-            self._origins.setdefault(torch._C._autograd._get_sequence_nr() - 1, origin) and origin
-        )
+        origin = origin_of(frame.f_code.co_filename, frame.f_code, frame.f_lasti)
+        self._by_node.setdefault(newest_node(), origin)
+        return origin
+
+
+def newest_node() -> int:
+    """The number of the autograd node of the operator that is running, if it has one."""
+    return torch._C._autograd._get_sequence_nr() - 1
 
 
 def _is_integer(x: torch.Tensor) -> bool:

@@ -1,0 +1,1 @@
+"""Find and judge the softmax sites of a whole PyTorch model."""

@@ -1,0 +1,97 @@
+"""One call of a site while it runs: its steps, and some rows of what each really gave."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from ..core import program
+from ..core.dtypes import Array
+from ..core.origins import Origin
+from ..core.program import Kind, Step
+from ..implementations.outputs import as_array
+from .lineage import Overflow
+from .sampling import chosen_rows, row_count, rows_of
+
+VOCABULARY = 1000  # a row of this many scores is over tokens or classes, and not over experts
+SOFTMAXES = {"softmax", "safe_softmax", "log_softmax", "logsumexp"}
+RANKINGS = {"topk", "sort"}
+EXPONENTIALS = {"exp", "exp2"}
+
+
+@dataclass(frozen=True)
+class Result:
+    """Rows of a tensor that a site's step gave."""
+
+    step: Step  # in the shape that the rows are numbered in
+    rows: Array
+    values: Array
+    overflow: Overflow | None
+
+
+@dataclass(eq=False)
+class SiteCall:
+    module: str
+    origin: Origin
+    scores: Step
+    depth: int  # of the module call that it ends with
+    is_judged: bool  # of a loop's many calls, most are only counted
+    kind: str = ""  # if that does not follow from its operators
+    names: set[str] = field(default_factory=set)  # of those operators
+    results: dict[Step, Result] = field(default_factory=dict)  # that no later step of it has read
+    rows: Array | None = None  # of its scores
+    is_unshifted: bool = False  # it takes exp of its scores as they are
+
+    def add(self, step: Step, x: torch.Tensor, overflow: Overflow | None) -> None:
+        if not self.is_judged and not overflow:
+            return
+        self.is_judged, count, table = True, row_count(self.scores.shape), step
+        if x.numel() == count and row_count(step.shape) != count:  # one value for each row
+            table, x = program.reshaped(step, (count, 1)), x.reshape(count, 1)
+        aligned = row_count(table.shape) == count
+        if self.rows is None or (
+            overflow and aligned and not any(e.overflow for e in self.results.values())
+        ):
+            spoilt = (
+                x.amax(-1).flatten().less(np.inf).logical_not() if overflow and aligned else None
+            )
+            wanted = None if spoilt is None else np.flatnonzero(as_array(spoilt))
+            self.rows = chosen_rows(self.scores.shape, wanted)
+        rows = self.rows if aligned else chosen_rows(table.shape)
+        self.results[step] = Result(table, rows, as_array(rows_of(x, rows)), overflow)
+
+    def forget(self, read: Sequence[Step]) -> None:
+        for step in read:
+            self.results.pop(step, None)
+
+    def absorb(self, other: "SiteCall") -> None:
+        """Their results meet, as those of a divergence or of a loss in chunks do."""
+        self.names |= other.names
+        self.results |= other.results
+
+    def described(self) -> str:
+        """Its kind; empty if its exp or its sort has turned out to be part of no softmax."""
+        names, wide = self.names, self.scores.shape[-1:] >= (VOCABULARY,)
+        normalised = {"sum", "cumsum"} & names and {"div", "log", "log2", "reciprocal"} & names
+        if self.kind or not (names & {*SOFTMAXES, "topk"} or (names & EXPONENTIALS and normalised)):
+            return self.kind
+        if names & {"bmm", "mm", "baddbmm"}:
+            return "attention"
+        if names & {"cumsum", "multinomial"} or (wide and names & RANKINGS):
+            return "sampler"
+        if names & {*RANKINGS, "argmax"}:
+            return "router"
+        return "loss" if names & {"log_softmax", "logsumexp", "log", "log2"} else "softmax"
+
+
+def scores_of(name: str, operand: Step) -> Step:
+    """The scores that an operator works on. Those of an exp may have had a shift taken off."""
+    shifted = name in EXPONENTIALS and operand.name == "sub" and operand.operands[1].varies
+    return (
+        operand.operands[0] if shifted and operand.operands[0].shape == operand.shape else operand
+    )
+
+
+def is_a_choice(step: Step) -> bool:
+    return step.kind in (Kind.CHOICE, Kind.RANKING) and not step.holds_floats

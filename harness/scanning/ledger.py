@@ -1,0 +1,147 @@
+"""The rows of a scan, as calls of sites come in. Each row keeps its worst call."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..core.dtypes import FORMATS
+from ..core.errors import describe
+from ..core.origins import Origin
+from ..core.program import Program
+from ..core.records import SITE_LIMIT, Site
+from ..references.torch_memory import dtype_of
+from . import faults, fused
+from .gathering import SiteCall
+from .lineage import Overflow
+from .measuring import SiteProgram
+from .sampling import TooLargeError
+from .tracking import Tracker
+from .verdicts import judged
+
+_GRAVITY = {"pass": 0, "untested": 1, "fail": 2}
+
+
+class Ledger:
+    def __init__(self, dtype: str | None, left_a_module: Callable[[], None]) -> None:
+        """With no `dtype`, each site has its own narrowest."""
+        self.dtype, self.left_a_module = dtype, left_a_module
+        self.rows: dict[tuple[str, str, str], Site] = {}
+        self._reported: set[Overflow] = set()
+
+    def add(self, call: SiteCall, tracker: Tracker) -> None:
+        steps = Program([call.scores, *call.results]).steps
+        dtypes = [FORMATS[each.dtype] for each in steps if each.varies and each.dtype in FORMATS]
+        dtype = min(dtypes, key=lambda each: each.precision, default=FORMATS["float32"]).name
+        site = self._blank(call.module, call.origin, call.described(), dtype)
+        site = replace(site, shape=call.scores.shape)
+        overflow = next(filter(None, (each.overflow for each in call.results.values())), None)
+        if overflow and (overflow.given or set(steps).isdisjoint(overflow.steps)):
+            return self._enter(self._spoilt(site, overflow))
+        if overflow:
+            self._reported.add(overflow)
+        known = self.rows.get(_key(site))
+        if known and (not call.results or known.verdict == "fail"):
+            self.rows[_key(site)] = replace(known, calls=known.calls + 1)
+            return None
+        try:
+            with np.errstate(all="ignore"):
+                site = judged(
+                    site, SiteProgram(call, tracker.lineage.shortcuts), tracker, bool(overflow)
+                )
+        except TooLargeError:
+            site = replace(site, symptom="its rows can't be judged apart, and it is too large")
+        except Exception as error:  # the model must run on
+            site = replace(site, symptom=f"it can't be run again in float64: {describe(error)}")
+        if overflow and site.verdict == "untested":
+            self._reported.discard(overflow)
+            self.spread(overflow)
+        return self._enter(site)
+
+    def _blank(self, module: str, origin: Origin, kind: str, dtype: str) -> Site:
+        return Site(module, origin.place, kind, self.dtype or dtype, site_line=origin.place)
+
+    def _enter(self, site: Site) -> None:
+        known = self.rows.get(_key(site))
+        if known:
+            worst = max(known, site, key=lambda each: _GRAVITY[each.verdict])
+            most = ("largest_score", "error", "input_error", "masked_mass")
+            figures: dict[str, Any] = {
+                name: float(np.fmax(getattr(known, name), getattr(site, name))) for name in most
+            }
+            headroom = float(np.fmin(known.headroom, site.headroom))
+            site = replace(worst, calls=known.calls + 1, headroom=headroom, **figures)
+        self.rows[_key(site)] = site
+
+    def _spoilt(self, site: Site, overflow: Overflow) -> Site:
+        self.spread(overflow)
+        source = (
+            "the model's own inputs or weights"
+            if overflow.given
+            else overflow.module or "the model"
+        )
+        return replace(site, symptom=f"its input holds NaN or an infinity, from {source}")
+
+    def spread(self, overflow: Overflow) -> None:
+        """It has reached a site or a result. If it arose in no site, it gets a row of its own."""
+        if overflow in self._reported:
+            return
+        self._reported.add(overflow)
+        origin, name = overflow.origin, faults.words(overflow.origin, overflow.name)
+        site = self._blank(overflow.module, origin, "overflow", overflow.dtype)
+        if overflow.given:
+            return self._enter(replace(site, symptom=f"{name} is given NaN or an infinity"))
+        symptom = f"{name} is the first step to give NaN or an infinity, and it is in no softmax"
+        remedy = "Keep that step's values in range, or give it a dtype with a wider range."
+        return self._enter(
+            faults.blamed(replace(site, error=math.inf), origin, "overflow", symptom, remedy)
+        )
+
+    def unseen(self, module: str, origin: Origin, why: str) -> None:
+        site = self._blank(module, origin, "unseen", "")
+        self._enter(replace(site, symptom=f"{why}, which the scan can't see into"))
+
+    def fused_layer(
+        self,
+        module: str,
+        origin: Origin,
+        operator: Any,
+        args: Any,
+        kwargs: Any,
+        got: torch.Tensor,
+        earlier: Overflow | None,
+    ) -> Overflow | None:
+        """Only its result can be judged. Returns the source of any NaN in that."""
+        site = self._blank(module, origin, "attention", dtype_of(got))
+        if earlier:
+            self._enter(self._spoilt(site, earlier))
+            return earlier
+        error, shape, empty = fused.layer_error(operator, args, kwargs, got)
+        site = replace(site, error=error, shape=shape, verdict="pass")
+        symptom = f"PyTorch's fused layer {faults.off(error)}"
+        if empty:
+            site = faults.blamed(
+                site,
+                origin,
+                "masking",
+                f"{symptom}, as a row has every key masked",
+                faults.EMPTY_ROW,
+            )
+        elif error > SITE_LIMIT:
+            remedy = (
+                "To see the step, scan again after torch.backends.mha.set_fastpath_enabled(False)."
+            )
+            site = faults.blamed(
+                site, origin, "overflow" if error == math.inf else "low-precision", symptom, remedy
+            )
+        self._enter(site)
+        overflow = Overflow(module, "fused layer", site.dtype, origin, (), False)
+        self._reported.add(overflow)
+        return overflow if error == math.inf else None
+
+
+def _key(site: Site) -> tuple[str, str, str]:
+    return site.module, site.site_line, site.kind

@@ -1,0 +1,196 @@
+"""How each live tensor of a running model came about, as far back as a site needs to know.
+
+A tensor is either a step of a program, or an input: real values, at which programs start. The
+result of a layer with weights is an input, and so is all that leaves a module with parameters.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ..core.dtypes import Array
+from ..core.origins import Origin
+from ..core.program import Kind, Program, Step
+from ..implementations.outputs import as_array
+from ..references.torch_memory import Place, dtype_of
+
+WEIGHTS_AT_ONCE = 2**21  # that are widened
+
+
+@dataclass(frozen=True)
+class Maker:
+    """What made an input, and can make it again without the rounding."""
+
+    origin: Origin
+    place: Place  # of its result
+    # Writes that result into a wider array. It may keep to these rows, unless they are None.
+    fill: Callable[[Array, Array | None], None]
+    is_buffer: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Overflow:
+    """The operator that first gave NaN or an infinity."""
+
+    module: str
+    name: str
+    dtype: str
+    origin: Origin
+    steps: Sequence[Step]
+    given: bool  # its operands held such a value already, which no operator had made
+
+
+@dataclass(eq=False)
+class Input:
+    """The function of a step that is given."""
+
+    tensor: torch.Tensor
+    maker: Maker | None
+    place: Place
+
+    def __call__(self) -> Array:
+        return as_array(self.tensor)
+
+    def unrounded(self, rows: Array | None = None) -> Array:
+        """The whole array, in which only these flat rows need be right."""
+        if not (maker := self.maker):
+            return self()
+        made, place, needed = maker.place, self.place, None
+        if (
+            rows is not None
+            and len(made.shape) == 2
+            and place.strides[-1:] == (1,) == made.strides[1:]
+        ):
+            leading = np.unravel_index(rows, place.shape[:-1] or (1,))
+            starts = place.offset + sum(
+                at * step for at, step in zip(leading, place.strides, strict=False)
+            )
+            within = np.all(starts % made.shape[1] + place.shape[-1] <= made.shape[1])
+            needed = np.unique(starts // made.shape[1]) if within else None
+        size = (
+            made.offset
+            + 1
+            + sum(
+                (length - 1) * step for length, step in zip(made.shape, made.strides, strict=True)
+            )
+        )
+        flat = np.zeros(size, np.float32 if self.tensor.element_size() < 4 else np.float64)
+        maker.fill(made.within(flat), needed)
+        return place.within(flat)
+
+
+@dataclass(eq=False)
+class Storage:
+    varies: bool = True  # with the model's input; positions and masks do not
+    is_weight: bool = False
+    unwritten: bool = False  # no operator has given it values
+    maker: Maker | None = None
+    overflow: Overflow | None = None  # set while it holds NaN or +inf
+    peak: float = 0.0  # the size of its largest value
+    steps: dict[Place, Step] = field(default_factory=dict)
+    inputs: weakref.WeakValueDictionary[Place, Step] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+
+
+class Lineage:
+    def __init__(self) -> None:
+        self._storages: dict[StorageWeakRef, Storage] = {}
+        self._made: list[list[Storage]] = [[]]  # in each module call that is under way
+        self._read: list[list[weakref.ref[Input]]] = [[]]
+        # The real values of small steps that large ones lead to, which spare a program those.
+        self.shortcuts: weakref.WeakKeyDictionary[Step, torch.Tensor] = weakref.WeakKeyDictionary()
+
+    def storage(self, x: torch.Tensor) -> Storage:
+        key = StorageWeakRef(x.untyped_storage())
+        return self._storages.get(key) or self._storages.setdefault(key, Storage())
+
+    def read(self, x: torch.Tensor) -> Step:
+        storage, place = self.storage(x), Place.of(x)
+        if step := storage.steps.get(place) or storage.inputs.get(place):
+            return step
+        given, varies = Input(x, storage.maker, place), storage.varies and x.is_floating_point()
+        step = storage.inputs[place] = Step(
+            "given", Kind.GIVEN, given, (), place.shape, dtype_of(x), varies=varies
+        )
+        self._read[-1].append(weakref.ref(given))
+        return step
+
+    def write(self, x: torch.Tensor, step: Step, is_view: bool) -> None:
+        """A write to part of a storage, as to a cache, leaves all of that an input."""
+        storage = self.storage(x)
+        if not is_view and not _is_whole(x):
+            storage.varies |= step.varies
+            return
+        if not storage.steps:
+            storage.varies = step.varies
+            self._made[-1].append(storage)
+        storage.steps[Place.of(x)] = step
+
+    def before_change(self, x: torch.Tensor) -> None:
+        """Programs that have read its values keep a copy."""
+        storage = self.storage(x)
+        for step in storage.inputs.values():
+            assert isinstance(step.function, Input)
+            step.function.tensor = step.function.tensor.clone()
+        storage.inputs.clear()
+        storage.steps, storage.maker = {}, None
+
+    def enter(self) -> None:
+        self._made.append([])
+        self._read.append([])
+
+    def leave(self, kept: Callable[[Step], bool]) -> None:
+        """What a module has computed becomes an input to the rest, but for the `kept` steps."""
+        for storage in self._made.pop():
+            first = next(iter(storage.steps.items()), None)
+            if first and storage.varies and not any(map(kept, storage.steps.values())):
+                storage.maker, storage.steps = _by_its_steps(*first), {}
+        for reference in self._read.pop():  # or each layer would hold on to all those before it
+            if given := reference():
+                given.maker = None
+        self.forget_the_dead()
+
+    def forget_the_dead(self) -> None:
+        for key in [key for key in self._storages if key.expired()]:
+            storage = self._storages.pop(key)
+            storage.steps, storage.maker = {}, None
+
+
+def _is_whole(x: torch.Tensor) -> bool:
+    return x.numel() * x.element_size() == x.untyped_storage().nbytes()
+
+
+def _by_its_steps(place: Place, step: Step) -> Maker:
+    def fill(result: Array, rows: Array | None) -> None:
+        result[...] = Program([step]).run()[0]
+
+    return Maker(step.origin or Origin(), place, fill)
+
+
+def by_a_layer(origin: Origin, result: torch.Tensor, operands: Sequence[Any]) -> Maker:
+    """`operands` are those of mm, or of addmm."""
+    *bias, x, weight = operands
+
+    def fill(wide: Array, rows: Array | None) -> None:
+        kept: Any = slice(None) if rows is None else rows
+        dtype, width = getattr(torch, wide.dtype.name), max(1, WEIGHTS_AT_ONCE // len(weight))
+        for start in range(0, wide.shape[1], width):
+            columns = slice(start, start + width)
+            part = x[kept].to("cpu", dtype) @ weight[:, columns].to("cpu", dtype)
+            added = sum(each.expand(wide.shape)[:, columns][kept].to("cpu", dtype) for each in bias)
+            wide[kept, columns] = as_array(part + added)
+
+    return Maker(origin, Place.of(result), fill)
+
+
+def by_a_cast(narrow: torch.Tensor, original: torch.Tensor, is_buffer: bool) -> Maker:
+    def fill(wide: Array, rows: Array | None) -> None:
+        wide[...] = as_array(original)
+
+    return Maker(Origin(), Place.of(narrow), fill, is_buffer)

@@ -1,0 +1,126 @@
+"""From one call of a site to its row: its errors, its headroom and its verdict."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ..budgets.cores import SOUND
+from ..core.dtypes import FORMATS, Array, floats_as
+from ..core.program import Step
+from ..core.records import SITE_LIMIT, Site, Stored
+from . import faults
+from .gathering import EXPONENTIALS, SOFTMAXES, VOCABULARY
+from .measuring import SiteProgram, Values, share_off
+from .tracking import Tracker
+
+FACTORS = (2, 4, 8, 16, 64, 256, 4096)  # by which the scores are made to grow
+SAVED_ROWS = 4
+
+
+def judged(site: Site, program: SiteProgram, tracker: Tracker, overflowed: bool) -> Site:
+    """`overflowed` says that it gave NaN or +inf, in whichever row."""
+    scores, seen = program.true[0], ~program.hidden & np.isfinite(program.true[0])
+    error = math.inf if overflowed else program.error(program.got, program.true)
+    unrounded, wide = _unrounded_inputs(program)
+    input_error = input_error_of(program, wide)
+    site = replace(
+        site,
+        largest_score=float(np.abs(scores[seen]).max(initial=0)),
+        error=error,
+        input_error=input_error,
+        masked_mass=program.masked_mass(scores) if site.kind == "attention" else math.nan,
+    )
+    site = replace(site, headroom=float(_headroom(site, program, tracker, wide[0])), verdict="pass")
+    if error > SITE_LIMIT:
+        site = faults.in_a_step(site, program)
+    elif site.masked_mass > SITE_LIMIT:
+        site = faults.in_the_mask(site, program)
+    elif input_error > SITE_LIMIT:
+        site = faults.in_an_input(
+            site, program, unrounded, lambda held: input_error_of(program, program.run(held)), wide
+        )
+    return replace(site, scores=_saved(program, wide[0])) if site.verdict == "fail" else site
+
+
+def input_error_of(program: SiteProgram, wide: Values) -> float:
+    """The model's own inputs against these wider ones."""
+    over_tokens = program.call.scores.shape[-1:] >= (VOCABULARY,) and program.kind in (
+        "loss",
+        "sampler",
+    )
+    if over_tokens:
+        return program.perplexity_error(program.true[0], wide[0])
+    return program.error(program.true, wide)
+
+
+def _unrounded_inputs(program: SiteProgram) -> tuple[Mapping[Step, Array], Values]:
+    """The inputs before their rounding, and the results from those.
+
+    A layer is run again only if half a unit of noise in its result would matter.
+    """
+    inputs = {
+        step: pair
+        for step, pair in program.sampler.inputs.items()
+        if pair[0].maker and step in program.steps
+    }
+    if not inputs:
+        return {}, program.true
+    if not any(given.maker and given.maker.is_buffer for given, _ in inputs.values()):
+        rng, noisy = np.random.default_rng(0), dict(program.samples)
+        for step in (each for each in noisy if each.varies and each.dtype in FORMATS):
+            x = noisy[step]
+            spacing = np.ldexp(2 * FORMATS[step.dtype].unit, np.frexp(x)[1] - 1) * (x != 0)
+            noise = rng.random((1, *x.shape[1:]) if x.ndim > 2 else x.shape, np.float32) - 0.5
+            noisy[step] = x + spacing * noise
+        if input_error_of(program, guessed := program.run(noisy)) < SITE_LIMIT / 2:
+            return {}, guessed
+    arrays = {step: given.unrounded(rows) for step, (given, rows) in inputs.items()}
+    return arrays, program.run(arrays)
+
+
+def _headroom(site: Site, program: SiteProgram, tracker: Tracker, true: Array) -> float:
+    """The factor by which the scores could grow until they overflow, or the error fails."""
+    call = program.call
+    if call.origin.backward:
+        return math.nan
+    # An exp that has no shift overflows at the logarithm, and a mask's value can be passed.
+    limits = [-program.bias.max(where=program.hidden, initial=-math.inf)]
+    if call.is_unshifted and call.scores.dtype in FORMATS:
+        limits.append(math.log(FORMATS[call.scores.dtype].largest))
+    room: float = np.divide(min(limits), site.largest_score)
+    for step, size in program.sizes_of_steps().items():
+        real = tracker.fact(program.sampler.originals[step]).peak if step.name == "matmul" else 0
+        room = min(room, np.divide(FORMATS[step.dtype].largest, max(size, real)))
+    worst = max(site.error, site.input_error)
+    if worst > SITE_LIMIT:
+        return min(room, SITE_LIMIT / worst) if worst < math.inf else min(room, 1)
+    if not call.names & {*SOFTMAXES, *EXPONENTIALS} and site.kind not in ("attention", "logits"):
+        return min(room, SITE_LIMIT / (worst or math.nan))
+    rounded = program.scores_as_written()
+    return min(room, _until_imprecise(program, rounded, true, worst))
+
+
+def _until_imprecise(program: SiteProgram, rounded: Array, true: Array, error: float) -> float:
+    """Rounding errors grow with the scores, so both sets of those are scaled."""
+    moved = np.abs(rounded - true).max(where=~program.hidden, initial=0)
+    last = 1.0
+    for factor in (each for each in FACTORS if each * moved > SITE_LIMIT):
+        off, scaled = (np.where(program.hidden, -np.inf, each) * factor for each in (rounded, true))
+        if program.call.scores.shape[-1] >= VOCABULARY and program.kind != "attention":
+            grown = program.perplexity_error(off, scaled)
+        else:
+            grown = share_off(*(SOUND.softmax(each[program.live]) for each in (off, scaled)))
+        if grown > SITE_LIMIT:
+            return max(last, factor * SITE_LIMIT / grown)
+        last = factor
+    return math.inf if last > 1 else SITE_LIMIT / (moved or math.nan)
+
+
+def _saved(program: SiteProgram, scores: Array) -> Stored:
+    """Its rows with the largest scores in view, as logits that a kernel can be checked on."""
+    table = np.where(program.hidden, -np.inf, scores)
+    sizes = np.abs(np.nan_to_num(table, neginf=0)).max(axis=1)
+    rows = np.argsort(-sizes, kind="stable")[: SAVED_ROWS if table.shape[1] < 2**14 else 1]
+    return Stored.of(floats_as(table[rows], np.float32))

@@ -1,0 +1,331 @@
+"""Watch a model's operators as they run, unchanged, and gather the calls of its sites."""
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils._pytree import tree_leaves
+
+from ..core.origins import Origin
+from ..core.program import Kind, Program, Step
+from ..references.torch_recorder import Mode, Origins, is_composite, newest_node
+from ..references.torch_steps import changed_by, instances, results_of
+from . import fused
+from .gathering import EXPONENTIALS, RANKINGS, SOFTMAXES, SiteCall, is_a_choice, scores_of
+from .ledger import Ledger
+from .tracking import PRODUCTS, Operation, Tracker, is_plain
+
+ALWAYS_JUDGED = 4  # calls of a site. Later ones are judged ever more seldom, or when scores grow.
+GROWTH = 1.25
+OWN_NAMESPACES = ("aten", "prim", "profiler", "c10d", "_c10d_functional")
+FORGETTING = 200  # operators, after which the tensors that have died are let go
+
+
+class Watcher(Mode):
+    supports_higher_order_operators = True
+
+    def __init__(
+        self, model: torch.nn.Module, ledger: Ledger, origins: Origins, grad: bool
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.model, self.ledger, self.origins, self.grad = model, ledger, origins, grad
+        self.tracker = Tracker()
+        self.lineage = self.tracker.lineage
+        self.names = {module: name for name, module in model.named_modules()}
+        self.modules = [""]  # the calls that are under way
+        self.open: list[SiteCall] = []
+        self.members: weakref.WeakKeyDictionary[Step, SiteCall] = weakref.WeakKeyDictionary()
+        self.counts: Counter[object] = Counter()  # of each site's calls, and of all operators
+        self.records: dict[object, float] = {}  # of each site's largest score
+        # By autograd node: its module, and the call of a site that it is part of.
+        self.node_modules: dict[int, str] = {}
+        self.node_sites: dict[int, SiteCall] = {}
+        self.backward: tuple[SiteCall, SiteCall] | None = None  # a forward call, and its gradient's
+        self.went_back = False
+        for weight in filter(is_plain, model.parameters()):
+            self.lineage.storage(weight).is_weight = weight.ndim > 1
+        for buffer in filter(is_plain, model.buffers()):
+            self.lineage.storage(buffer).varies = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        # Hooks on the modules themselves would turn off PyTorch's fused layers.
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+            self,
+        ):
+            yield
+        self.close()
+
+    def close(self) -> None:
+        with torch._C._DisableTorchDispatch(), torch.no_grad():
+            self._close(0)
+
+    # Modules.
+
+    def _is_own_call(self, module: torch.nn.Module) -> bool:
+        """nn.Softmax, nn.Dropout and their like are part of their caller."""
+        built_in = type(module).__module__.startswith("torch.nn") and module is not self.model
+        return module in self.names and (not built_in or _has_parameters(module))
+
+    def _enter(self, module: torch.nn.Module, args: Any) -> None:
+        if self._is_own_call(module):
+            if len(self.modules) == 1:
+                self.close()
+                self.lineage.leave(self._is_kept)
+                self.lineage.enter()
+            self.modules.append(self.names[module])
+            if _has_parameters(module):
+                self.lineage.enter()
+
+    def _leave(self, module: torch.nn.Module, args: Any, result: Any) -> None:
+        if not self._is_own_call(module):
+            return
+        with torch._C._DisableTorchDispatch(), torch.no_grad():
+            if len(self.modules) == 2:
+                self._returned(result)
+            if _has_parameters(module):
+                self._close(len(self.modules))
+                self.lineage.leave(self._is_kept)
+        self.modules.pop()
+        self.ledger.left_a_module()
+
+    def _returned(self, result: Any) -> None:
+        """Logits that the model returns go into a softmax outside it."""
+        logits = (
+            result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
+        )
+        if isinstance(logits, torch.Tensor) and is_plain(logits) and logits.shape[-1:] > (1,):
+            step, storage = self.lineage.read(logits), self.lineage.storage(logits)
+            origin = storage.maker.origin if storage.maker else step.origin or Origin()
+            call = self._opened(self.modules[-1], origin, step, storage.peak)
+            call.kind = "logits"
+            call.add(step, logits, storage.overflow)
+            self._close(len(self.modules))
+        self.check(result)
+
+    def check(self, result: Any) -> None:
+        """NaN in a result of the model is a fault, wherever it arose."""
+        for x in tree_leaves(result):
+            if (
+                isinstance(x, torch.Tensor)
+                and is_plain(x)
+                and (found := self.lineage.storage(x).overflow)
+            ):
+                self.ledger.spread(found)
+
+    def _is_kept(self, step: Step) -> bool:
+        """A backward pass works from the scores, and not from their rounded softmax."""
+        return self.grad and step.name in SOFTMAXES
+
+    # Operators.
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, node = kwargs or {}, torch._C._current_autograd_node()
+        self.went_back |= bool(node)
+        if node and not self.grad:
+            return operator(*args, **kwargs)
+        if operator.namespace not in OWN_NAMESPACES:
+            self.ledger.unseen(self.modules[-1], self.origins.current(), f"it calls {operator}")
+            return operator(*args, **kwargs)
+        if is_composite(operator):
+            with self:
+                if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        name = operator.overloadpacket.__name__.strip("_")
+        operands = instances(torch.Tensor, [args, kwargs])
+        if name in fused.LAYERS:
+            result = operator(*args, **kwargs)
+            self._fused_layer(operator, name, args, kwargs, result)
+            return result
+        if not all(map(is_plain, operands)):
+            return operator(*args, **kwargs)
+        if node and self.open and not self.backward:  # a training step has gone on to its gradient
+            self._close(0)
+        forward = self.node_sites.get(node._sequence_nr()) if node else None
+        stepping = (forward or not node) and self.tracker.takes_steps(operator, name, operands)
+        if operator.is_view and not stepping and name != "lift_fresh":
+            return operator(*args, **kwargs)
+        read = self.tracker.read(args, kwargs) if stepping else None
+        changed = changed_by(operator, args, kwargs)
+        unwritten = [
+            x
+            for x in operands
+            if self.lineage.storage(x).unwritten and not any(x is each for each in changed)
+        ]
+        for x in changed:
+            self.lineage.before_change(x)
+        result = operator(*args, **kwargs)
+        results = results_of(result, changed)
+        if not results or not all(map(is_plain, results)):
+            return result
+        module = self.node_modules.get(node._sequence_nr(), "") if node else self.modules[-1]
+        done = Operation(
+            operator, name, args, kwargs, operands, results, module, self.origins.current()
+        )
+        if unwritten and not operator.is_view and "like" not in name and "new" not in name:
+            self.ledger.unseen(
+                module, done.origin, "it reads what code outside PyTorch has written"
+            )
+        steps = self.tracker.record(done, read)
+        if self.grad and not node:
+            self.node_modules[newest_node()] = module
+        self._gather(done, instances(Step, read), steps, forward)
+        self.counts[self] += 1
+        if self.counts[self] % FORGETTING == 0:
+            self.lineage.forget_the_dead()
+        return result
+
+    def _fused_layer(self, operator: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        operands, (first, *_) = instances(torch.Tensor, args), instances(torch.Tensor, result)
+        earlier = next(
+            filter(None, (self.lineage.storage(x).overflow for x in operands if is_plain(x))), None
+        )
+        origin = self.origins.current()
+        overflow = self.ledger.fused_layer(
+            self.modules[-1], origin, operator, args, kwargs, first, earlier
+        )
+        if is_plain(first):
+            self.lineage.storage(first).overflow = overflow
+
+    # Sites.
+
+    def _gather(
+        self, done: Operation, read: Sequence[Step], steps: Sequence[Step], forward: SiteCall | None
+    ) -> None:
+        calls = [*dict.fromkeys(self.members[each] for each in read if each in self.members)]
+        calls = [each for each in calls if each in self.open]
+        if not steps:
+            for call in [
+                self.members.get(self.lineage.read(x))
+                for x in done.operands
+                if done.name == "multinomial"
+            ]:
+                if call:
+                    call.names.add(done.name)
+            return
+        call = (
+            self._of_gradient(done, forward, steps)
+            if forward
+            else calls[0]
+            if calls
+            else self._started(done, read, steps)
+        )
+        if not call:
+            return
+        for other in calls[1:] if not forward else ():
+            call.absorb(other)
+            self.open.remove(other)
+            self.members.update(
+                {step: call for step, each in self.members.items() if each is other}
+            )
+        drawn = done.name == "searchsorted" or (
+            is_a_choice(steps[0]) and sum(e.varies for e in read) > 1
+        )
+        call.names |= {done.name, *["draw"] * drawn}
+        for step, x in zip(steps, done.results, strict=False):
+            overflow = self.lineage.storage(x).overflow
+            grows = step.size > 4 * call.scores.size and not forward
+            if (done.operator.is_view and not overflow) or (
+                grows and done.name not in PRODUCTS and not fused.is_attention(done.name)
+            ):
+                if done.operator.is_view:
+                    self.members[step] = call
+                continue
+            if step.holds_floats:
+                call.forget(
+                    [
+                        each
+                        for each in _through_views(read)
+                        if each not in self.lineage.shortcuts and done.name != "nll_loss_forward"
+                    ]
+                )
+            if step.holds_floats or is_a_choice(step):
+                call.add(step, x, overflow)
+            if overflow or not (done.name in PRODUCTS or fused.is_attention(done.name)):
+                self.members[step] = call
+
+    def _started(
+        self, done: Operation, read: Sequence[Step], steps: Sequence[Step]
+    ) -> SiteCall | None:
+        if fused.is_attention(done.name):
+            scores = fused.scores_behind(steps[0])
+            call = self._opened(done.module, done.origin, scores, self.tracker.fact(read[0]).peak)
+            call.kind = "attention"
+            if fused.named(done.operator, done.args, done.kwargs).get("dropout_p"):
+                self.open.remove(call)
+                self.ledger.unseen(done.module, done.origin, "its fused attention has dropout")
+            return call
+        if (
+            done.name in (*SOFTMAXES, *RANKINGS, *EXPONENTIALS)
+            and read[0].varies
+            and read[0].size > 1
+        ):
+            peak = self.lineage.storage(done.operands[0]).peak
+            call = self._opened(done.module, done.origin, scores_of(done.name, read[0]), peak)
+            call.is_unshifted = done.name in EXPONENTIALS and call.scores is read[0]
+            return call
+        return None
+
+    def _opened(self, module: str, origin: Origin, scores: Step, peak: float) -> SiteCall:
+        key = module, origin
+        self.counts[key] += 1
+        count, record = self.counts[key], self.records.get(key, 0)
+        judged = count <= ALWAYS_JUDGED or count.bit_count() == 1 or peak > GROWTH * record
+        self.records[key] = max(record, peak) if judged else record
+        self.open.append(SiteCall(module, origin, scores, len(self.modules), judged))
+        return self.open[-1]
+
+    def _of_gradient(self, done: Operation, forward: SiteCall, steps: Sequence[Step]) -> SiteCall:
+        if not self.backward or self.backward[0] is not forward:
+            self._close(0)
+            call = self._opened(
+                forward.module, replace(forward.origin, backward=True), forward.scores, 0
+            )
+            call.kind, self.backward = f"{forward.described()} gradient", (forward, call)
+        return self.backward[1]
+
+    def _close(self, depth: int) -> None:
+        """Judge the calls that began in this module call, or in one within it."""
+        for call in [each for each in self.open if each.depth >= depth]:
+            self.open.remove(call)
+            if call.described():
+                self.ledger.add(call, self.tracker)
+                if self.grad and not call.origin.backward and call.kind != "logits":
+                    self.node_sites |= dict.fromkeys(self._nodes(call), call)
+            call.results = {}
+        self.backward = None
+
+    def _nodes(self, call: SiteCall) -> list[int]:
+        """Of its own steps, and of those that make its scores."""
+        own = [step for step, each in self.members.items() if each is call]
+        steps = [each for each in Program([*own, *call.results, call.scores]).steps if each.varies]
+        products = [
+            each.serial
+            for each in Program([call.scores]).steps
+            if each.kind is Kind.PRODUCT and each.varies
+        ]
+        return [
+            self.tracker.fact(each).node
+            for each in steps
+            if each.serial >= max(products, default=0)
+        ]
+
+
+def _has_parameters(module: torch.nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _through_views(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        if step.kind is Kind.VIEW:
+            yield from _through_views(step.operands)
