@@ -60,10 +60,10 @@ class Format:
         """Rounded to this format, but kept in float64. It is far quicker than a cast to 16 bits."""
         array = np.asarray(values, np.float64)
         if self.name in ("float64", "float32"):
-            return np.asarray(np.asarray(array, self.name), np.float64)
+            return wide(array.astype(self.dtype))
         step = np.maximum(np.frexp(array)[1], math.frexp(self.tiny)[1]) - self.precision
         rounded = np.ldexp(np.rint(np.ldexp(array, -step)), step)
-        return np.where(np.abs(rounded) > self.largest, rounded * np.inf, rounded)
+        return np.asarray(np.where(np.abs(rounded) > self.largest, rounded * np.inf, rounded))
 
     def round(self, values: ArrayLike) -> Array:
         """Round to nearest. A plain cast to bfloat16 would round twice, through float32."""

@@ -129,7 +129,9 @@ def _without_a_rounding(site: Site, program: SiteProgram, symptom: str) -> Site:
     if overflow and program.hidden.any():
         remedy = "Guard it against inf - inf and 0 * inf at masked positions."
         return blamed(site, origin, "masking", f"{symptom}, from {name}", remedy)
-    cause, remedy = "overflow" if overflow else "low-precision", f"Try {name} in a wider dtype."
+    cause, remedy = "low-precision", f"Try {name} in a wider dtype."
+    if overflow:
+        cause, remedy = "overflow", "Look there for an overflow, or for 0 * inf or 0 / 0."
     return blamed(site, origin, cause, f"{symptom}, from inside {name}", remedy)
 
 
@@ -175,7 +177,7 @@ def in_an_input(
         else f"{given} that {words(origin, 'first step')} reads"
     )
     fixed = program.error(program.run(unrounded, lambda e: "float32"), wide)
-    how = "raises the perplexity by" if program.call.kind == "logits" else "changes its result by"
+    how = "raises the perplexity by" if program.is_over_tokens else "changes its result by"
     symptom = f"rounding {name} to {step.dtype} {how} {percent(site.input_error)}"
     remedy = f"With that and the site's own steps in float32, it {off(fixed)}."
     return blamed(site, origin, "low-precision", symptom, remedy)

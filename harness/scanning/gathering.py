@@ -41,6 +41,7 @@ class SiteCall:
     names: set[str] = field(default_factory=set)  # of those operators
     results: dict[Step, Result] = field(default_factory=dict)  # that no later step of it has read
     rows: Array | None = None  # of its scores
+    calls: int = 1  # of its softmax
     is_unshifted: bool = False  # it takes exp of its scores as they are
 
     def add(self, step: Step, x: torch.Tensor, overflow: Overflow | None) -> None:
@@ -68,6 +69,8 @@ class SiteCall:
     def absorb(self, other: "SiteCall") -> None:
         """Their results meet, as those of a divergence or of a loss in chunks do."""
         self.names |= other.names
+        self.calls += other.calls * (other.origin == self.origin)
+        self.is_judged |= other.is_judged
         self.results |= other.results
 
     def described(self) -> str:

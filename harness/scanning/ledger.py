@@ -37,7 +37,7 @@ class Ledger:
         dtypes = [FORMATS[each.dtype] for each in steps if each.varies and each.dtype in FORMATS]
         dtype = min(dtypes, key=lambda each: each.precision, default=FORMATS["float32"]).name
         site = self._blank(call.module, call.origin, call.described(), dtype)
-        site = replace(site, shape=call.scores.shape)
+        site = replace(site, shape=call.scores.shape, calls=call.calls)
         overflow = next(filter(None, (each.overflow for each in call.results.values())), None)
         if overflow and (overflow.given or set(steps).isdisjoint(overflow.steps)):
             return self._enter(self._spoilt(site, overflow))
@@ -45,7 +45,7 @@ class Ledger:
             self._reported.add(overflow)
         known = self.rows.get(_key(site))
         if known and (not call.results or known.verdict == "fail"):
-            self.rows[_key(site)] = replace(known, calls=known.calls + 1)
+            self.rows[_key(site)] = replace(known, calls=known.calls + site.calls)
             return None
         try:
             with np.errstate(all="ignore"):
@@ -73,7 +73,7 @@ class Ledger:
                 name: float(np.fmax(getattr(known, name), getattr(site, name))) for name in most
             }
             headroom = float(np.fmin(known.headroom, site.headroom))
-            site = replace(worst, calls=known.calls + 1, headroom=headroom, **figures)
+            site = replace(worst, calls=known.calls + site.calls, headroom=headroom, **figures)
         self.rows[_key(site)] = site
 
     def _spoilt(self, site: Site, overflow: Overflow) -> Site:

@@ -31,6 +31,7 @@ class Maker:
     # Writes that result into a wider array. It may keep to these rows, unless they are None.
     fill: Callable[[Array, Array | None], None]
     is_buffer: bool = False
+    has_inputs: bool = False  # which may have makers of their own
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +153,7 @@ class Lineage:
             if first and storage.varies and not any(map(kept, storage.steps.values())):
                 storage.maker, storage.steps = _by_its_steps(*first), {}
         for reference in self._read.pop():  # or each layer would hold on to all those before it
-            if given := reference():
+            if (given := reference()) and given.maker and given.maker.has_inputs:
                 given.maker = None
         self.forget_the_dead()
 
@@ -170,7 +171,7 @@ def _by_its_steps(place: Place, step: Step) -> Maker:
     def fill(result: Array, rows: Array | None) -> None:
         result[...] = Program([step]).run()[0]
 
-    return Maker(step.origin or Origin(), place, fill)
+    return Maker(step.origin or Origin(), place, fill, has_inputs=True)
 
 
 def by_a_layer(origin: Origin, result: torch.Tensor, operands: Sequence[Any]) -> Maker:

@@ -11,8 +11,8 @@ import numpy as np
 from ..budgets.cores import SOUND
 from ..core.dtypes import FORMATS, Array, floats_as
 from ..core.program import EXACT_KINDS, Evaluate, Kind, Program, Step
-from .gathering import Result, SiteCall
-from .sampling import Sampler, TooLargeError
+from .gathering import VOCABULARY, Result, SiteCall
+from .sampling import Sampler, TooLargeError, chosen_rows
 
 Values = Sequence[Array]  # the scores, and then each result that is judged
 Rounding = Callable[[Step], str | None]  # the dtype that a step's result is rounded to
@@ -31,12 +31,14 @@ class SiteProgram:
     """Use under `np.errstate(all="ignore")`. Raises TooLargeError if nothing can be judged."""
 
     def __init__(self, call: SiteCall, shortcuts: Any) -> None:
-        assert call.rows is not None
+        call.rows = chosen_rows(call.scores.shape) if call.rows is None else call.rows
         self.call, self.kind = call, call.described()
         self.sampler = Sampler(
             shortcuts, MOST_WHOLE_BACKWARD if call.origin.backward else MOST_WHOLE
         )
         self.outputs, self.results = [self.sampler.rows(call.scores, call.rows)], list[Result]()
+        wide = call.scores.shape[-1:] >= (VOCABULARY,)
+        self.is_over_tokens = self.kind == "logits" or (wide and self.kind in ("loss", "sampler"))
         ranked: dict[int, Step] = {}
         for result in filter(self._is_telling, call.results.values()):
             with contextlib.suppress(TooLargeError):
@@ -90,7 +92,7 @@ class SiteProgram:
     def bias(self) -> Array:
         """The scores with q and k at 0, which leaves what masks and positions add to them."""
         held = {
-            step: x if not step.varies or ((x == 0) | (x == 1) | (x <= SHALLOW)).all() else x * 0
+            step: x * 0 if step.varies and not _is_a_mask(x) else x
             for step, x in self.samples.items()
         }
         with _holding(held):
@@ -141,8 +143,14 @@ class SiteProgram:
         log_p, log_q = (SOUND.log_softmax(each[self.live]) for each in (true, got))
         terms = np.where(log_p > -700, np.exp(log_p) * (log_p - log_q), 0)
         return float(
-            np.nan_to_num(np.expm1(terms.sum(axis=1).mean()), nan=np.inf, posinf=np.inf).clip(min=0)
+            np.nan_to_num(
+                np.expm1(terms.sum() / max(len(terms), 1)), nan=np.inf, posinf=np.inf
+            ).clip(min=0)
         )
+
+
+def _is_a_mask(x: Array) -> bool:
+    return x.max() in (0, 1) and bool(((x == 0) | (x == 1) | (x <= SHALLOW)).all())
 
 
 def _evaluation(rounding: Rounding) -> Evaluate:

@@ -5,6 +5,7 @@ import copy
 import itertools
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -142,7 +143,11 @@ def _gradients(result: Any, leaves: list[torch.Tensor]) -> list[Any]:
 @contextlib.contextmanager
 def _uncompiled() -> Iterator[None]:
     compiler = "torch._dynamo" in sys.modules
-    with torch.compiler.set_stance("force_eager") if compiler else contextlib.nullcontext():
+    stance = torch.compiler.set_stance("force_eager") if compiler else contextlib.nullcontext()
+    with stance, warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "Using `torch.compile.module.` when there are global hooks"
+        )
         yield
 
 

@@ -61,6 +61,7 @@ class Sampler:
         self.inputs: dict[Step, tuple[Input, Array | None]] = {}  # with the rows that are read
         self.samples: set[Step] = set()  # the steps at which whole arrays become tables
         self.originals: dict[Step, Step] = {}
+        self._wholes: dict[Step, Step] = {}
         self._made: dict[tuple[Step, Shape, bytes], Step] = {}
 
     def rows(self, step: Step, rows: Array) -> Step:
@@ -132,17 +133,26 @@ class Sampler:
         return copy
 
     def whole(self, step: Step) -> Step:
-        if (key := (step, (), b"")) not in self._made:
-            if step.size > self.most and step.kind is not Kind.VIEW:
+        """A running total makes a chain that is too long for recursion."""
+        waiting = [step]
+        while waiting:
+            last = waiting[-1]
+            needed = () if last in self.shortcuts else last.operands
+            if last.size > self.most and last.kind is not Kind.VIEW:
                 raise TooLargeError
-            if step in self.shortcuts:
-                made = program.given(as_array(self.shortcuts[step]), varies=True)
-            elif step.kind is Kind.GIVEN:
-                made = self._input(step, None)
-            else:
-                made = replace(step, operands=list(map(self.whole, step.operands)))
-            self._made[key], self.originals[made] = made, step
-        return self._made[key]
+            if missing := [each for each in needed if each not in self._wholes]:
+                waiting += missing
+            elif waiting.pop() not in self._wholes:
+                self._wholes[last] = self._copy(last)
+                self.originals[self._wholes[last]] = last
+        return self._wholes[step]
+
+    def _copy(self, step: Step) -> Step:
+        if step in self.shortcuts:
+            return program.given(as_array(self.shortcuts[step]), varies=True)
+        if step.kind is Kind.GIVEN:
+            return self._input(step, None)
+        return replace(step, operands=[self._wholes[each] for each in step.operands])
 
 
 def _on_tables(step: Step) -> Callable[..., Array]:

@@ -23,6 +23,7 @@ PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "embedding")
 ALONG_AN_AXIS = ("topk", "sort", "cat", "scatter", "max", "argmax")
 RANGES = ("arange", "linspace")
 LONGEST_CHAIN = 150  # of steps; past it a tensor counts as an input, as in a recurrent loop
+LONGEST_TOTAL = 20_000  # likewise, for a single number
 LARGE = 2**18  # values, which are not worked out whole for the sake of a far smaller result
 
 
@@ -39,6 +40,10 @@ class Operation:
     module: str
     origin: Origin
 
+    @property
+    def is_view(self) -> bool:
+        return is_view(self.operator)
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -47,6 +52,10 @@ class Facts:
     depth: int = 0  # the steps in a row that lead to it
     node: int = -1  # of autograd
     peak: float = 0.0  # the size of its largest value, or 0 if that is infinite
+
+
+def is_view(operator: Any) -> bool:
+    return bool(operator.is_view or operator is torch.ops.aten._unsafe_view.default)
 
 
 def is_plain(x: torch.Tensor) -> bool:
@@ -62,7 +71,7 @@ class Tracker:
     def takes_steps(self, operator: Any, name: str, operands: Sequence[torch.Tensor]) -> bool:
         """Whether a call is to become steps. The results of any other are inputs."""
         storages = list(map(self.lineage.storage, operands))
-        if operator.is_view:
+        if is_view(operator):
             return bool(storages[0].steps)
         seeded = torch.Tag.nondeterministic_seeded in operator.tags and not fused.is_attention(name)
         unsteady = seeded or (torch.Tag.dynamic_output_shape in operator.tags and name != "index")
@@ -79,14 +88,18 @@ class Tracker:
         for at, x in enumerate(done.results):
             storage, step = self.lineage.storage(x), steps[at] if at < len(steps) else None
             peak = storage.peak
-            if not done.operator.is_view:
+            if not done.is_view:
                 storage.overflow, storage.peak = found[at]
                 self._describe(done, x, step)
-            if step and step.holds_floats and depth < LONGEST_CHAIN:
-                self.lineage.write(x, step, done.operator.is_view)
+            if (
+                step
+                and step.holds_floats
+                and depth < (LONGEST_CHAIN if step.size > 1 else LONGEST_TOTAL)
+            ):
+                self.lineage.write(x, step, done.is_view)
             if step and step not in self.facts:
                 self.facts[step] = Facts(
-                    depth, newest_node(), peak if done.operator.is_view else storage.peak
+                    depth, newest_node(), peak if done.is_view else storage.peak
                 )
                 if _is_a_summary(done, x):
                     self.lineage.shortcuts[step] = x.clone()
@@ -131,7 +144,7 @@ class Tracker:
     ) -> list[tuple[Overflow | None, float]]:
         """For each result: where its NaN or +inf came from, if it has any; and its peak."""
         found: list[tuple[Overflow | None, float]] = []
-        for at, x in enumerate(() if done.operator.is_view else done.results):
+        for at, x in enumerate(() if done.is_view else done.results):
             auxiliary = at > 0 and fused.is_attention(done.name) and "backward" not in done.name
             low, high = (0, 0) if "empty" in done.name or auxiliary else _range(x)
             # Elsewhere −inf is a mask.
@@ -156,7 +169,7 @@ _NO_FACTS = Facts()
 
 def _is_a_summary(done: Operation, x: torch.Tensor) -> bool:
     """Whether a result is far smaller than a large operand, which it takes all of to work out."""
-    if done.operator.is_view or done.name in (*PRODUCTS, "nll_loss_forward") or x.numel() > LARGE:
+    if done.is_view or done.name in (*PRODUCTS, "nll_loss_forward") or x.numel() > LARGE:
         return False
     return any(each.numel() > max(LARGE, 8 * x.numel()) for each in done.operands)
 

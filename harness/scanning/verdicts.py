@@ -11,11 +11,13 @@ from ..core.dtypes import FORMATS, Array, floats_as
 from ..core.program import Step
 from ..core.records import SITE_LIMIT, Site, Stored
 from . import faults
-from .gathering import EXPONENTIALS, SOFTMAXES, VOCABULARY
+from .gathering import EXPONENTIALS, SOFTMAXES
 from .measuring import SiteProgram, Values, share_off
 from .tracking import Tracker
 
 FACTORS = (2, 4, 8, 16, 64, 256, 4096)  # by which the scores are made to grow
+# A gradient is a difference of near terms, and in sound bfloat16 models is up to 5% off.
+GRADIENT_LIMIT = 0.2
 SAVED_ROWS = 4
 
 
@@ -23,8 +25,9 @@ def judged(site: Site, program: SiteProgram, tracker: Tracker, overflowed: bool)
     """`overflowed` says that it gave NaN or +inf, in whichever row."""
     scores, seen = program.true[0], ~program.hidden & np.isfinite(program.true[0])
     error = math.inf if overflowed else program.error(program.got, program.true)
-    unrounded, wide = _unrounded_inputs(program)
-    input_error = input_error_of(program, wide)
+    backward = program.call.origin.backward  # whose inputs the forward site has answered for
+    unrounded, wide = ({}, program.true) if backward else _unrounded_inputs(program)
+    input_error = math.nan if backward else input_error_of(program, wide)
     site = replace(
         site,
         largest_score=float(np.abs(scores[seen]).max(initial=0)),
@@ -33,7 +36,7 @@ def judged(site: Site, program: SiteProgram, tracker: Tracker, overflowed: bool)
         masked_mass=program.masked_mass(scores) if site.kind == "attention" else math.nan,
     )
     site = replace(site, headroom=float(_headroom(site, program, tracker, wide[0])), verdict="pass")
-    if error > SITE_LIMIT:
+    if error > (GRADIENT_LIMIT if backward else SITE_LIMIT):
         site = faults.in_a_step(site, program)
     elif site.masked_mass > SITE_LIMIT:
         site = faults.in_the_mask(site, program)
@@ -46,11 +49,7 @@ def judged(site: Site, program: SiteProgram, tracker: Tracker, overflowed: bool)
 
 def input_error_of(program: SiteProgram, wide: Values) -> float:
     """The model's own inputs against these wider ones."""
-    over_tokens = program.call.scores.shape[-1:] >= (VOCABULARY,) and program.kind in (
-        "loss",
-        "sampler",
-    )
-    if over_tokens:
+    if program.is_over_tokens and program.kind != "logits":
         return program.perplexity_error(program.true[0], wide[0])
     return program.error(program.true, wide)
 
@@ -108,7 +107,7 @@ def _until_imprecise(program: SiteProgram, rounded: Array, true: Array, error: f
     last = 1.0
     for factor in (each for each in FACTORS if each * moved > SITE_LIMIT):
         off, scaled = (np.where(program.hidden, -np.inf, each) * factor for each in (rounded, true))
-        if program.call.scores.shape[-1] >= VOCABULARY and program.kind != "attention":
+        if program.is_over_tokens:
             grown = program.perplexity_error(off, scaled)
         else:
             grown = share_off(*(SOUND.softmax(each[program.live]) for each in (off, scaled)))

@@ -18,7 +18,7 @@ from ..references.torch_steps import changed_by, instances, results_of
 from . import fused
 from .gathering import EXPONENTIALS, RANKINGS, SOFTMAXES, SiteCall, is_a_choice, scores_of
 from .ledger import Ledger
-from .tracking import PRODUCTS, Operation, Tracker, is_plain
+from .tracking import PRODUCTS, Operation, Tracker, is_plain, is_view
 
 ALWAYS_JUDGED = 4  # calls of a site. Later ones are judged ever more seldom, or when scores grow.
 GROWTH = 1.25
@@ -40,6 +40,7 @@ class Watcher(Mode):
         self.modules = [""]  # the calls that are under way
         self.open: list[SiteCall] = []
         self.members: weakref.WeakKeyDictionary[Step, SiteCall] = weakref.WeakKeyDictionary()
+        self.absorbed: dict[SiteCall, SiteCall] = {}  # into which open call
         self.counts: Counter[object] = Counter()  # of each site's calls, and of all operators
         self.records: dict[object, float] = {}  # of each site's largest score
         # By autograd node: its module, and the call of a site that it is part of.
@@ -107,7 +108,7 @@ class Watcher(Mode):
             call = self._opened(self.modules[-1], origin, step, storage.peak)
             call.kind = "logits"
             call.add(step, logits, storage.overflow)
-            self._close(len(self.modules))
+        self._close(len(self.modules))
         self.check(result)
 
     def check(self, result: Any) -> None:
@@ -152,7 +153,7 @@ class Watcher(Mode):
             self._close(0)
         forward = self.node_sites.get(node._sequence_nr()) if node else None
         stepping = (forward or not node) and self.tracker.takes_steps(operator, name, operands)
-        if operator.is_view and not stepping and name != "lift_fresh":
+        if is_view(operator) and not stepping and name != "lift_fresh":
             return operator(*args, **kwargs)
         read = self.tracker.read(args, kwargs) if stepping else None
         changed = changed_by(operator, args, kwargs)
@@ -171,7 +172,7 @@ class Watcher(Mode):
         done = Operation(
             operator, name, args, kwargs, operands, results, module, self.origins.current()
         )
-        if unwritten and not operator.is_view and "like" not in name and "new" not in name:
+        if unwritten and not is_view(operator) and "like" not in name and "new" not in name:
             self.ledger.unseen(
                 module, done.origin, "it reads what code outside PyTorch has written"
             )
@@ -201,7 +202,8 @@ class Watcher(Mode):
     def _gather(
         self, done: Operation, read: Sequence[Step], steps: Sequence[Step], forward: SiteCall | None
     ) -> None:
-        calls = [*dict.fromkeys(self.members[each] for each in read if each in self.members)]
+        reached = (self.members[each] for each in read if each in self.members)
+        calls = [*dict.fromkeys(self.absorbed.get(each, each) for each in reached)]
         calls = [each for each in calls if each in self.open]
         if not steps:
             for call in [
@@ -224,9 +226,7 @@ class Watcher(Mode):
         for other in calls[1:] if not forward else ():
             call.absorb(other)
             self.open.remove(other)
-            self.members.update(
-                {step: call for step, each in self.members.items() if each is other}
-            )
+            self.absorbed[other] = call
         drawn = done.name == "searchsorted" or (
             is_a_choice(steps[0]) and sum(e.varies for e in read) > 1
         )
@@ -234,10 +234,10 @@ class Watcher(Mode):
         for step, x in zip(steps, done.results, strict=False):
             overflow = self.lineage.storage(x).overflow
             grows = step.size > 4 * call.scores.size and not forward
-            if (done.operator.is_view and not overflow) or (
+            if (done.is_view and not overflow) or (
                 grows and done.name not in PRODUCTS and not fused.is_attention(done.name)
             ):
-                if done.operator.is_view:
+                if done.is_view:
                     self.members[step] = call
                 continue
             if step.holds_floats:
@@ -302,11 +302,11 @@ class Watcher(Mode):
                 if self.grad and not call.origin.backward and call.kind != "logits":
                     self.node_sites |= dict.fromkeys(self._nodes(call), call)
             call.results = {}
-        self.backward = None
+        self.backward, self.absorbed = None, self.absorbed if self.open else {}
 
     def _nodes(self, call: SiteCall) -> list[int]:
         """Of its own steps, and of those that make its scores."""
-        own = [step for step, each in self.members.items() if each is call]
+        own = [step for step, each in self.members.items() if self.absorbed.get(each, each) is call]
         steps = [each for each in Program([*own, *call.results, call.scores]).steps if each.varies]
         products = [
             each.serial
