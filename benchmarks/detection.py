@@ -17,10 +17,7 @@ from softfuzz.inputs.draw import Draw
 from softfuzz.ops import OPS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import attention_kernels
-import fused_kernels
-
-import kernels
+from zoo import attention_kernels, fused_kernels, kernels
 
 # Relative and absolute: the defaults of torch.testing.assert_close.
 TOLERANCES = {

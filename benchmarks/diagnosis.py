@@ -13,10 +13,8 @@ from pathlib import Path
 import softfuzz
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import held_out_kernels
-from command_lines import keywords
-
-import kernels
+from zoo import held_out_kernels, kernels
+from zoo.command_lines import keywords
 
 SETS = {"held-out": held_out_kernels.MUTANTS, "tuned": kernels.MUTANTS}
 

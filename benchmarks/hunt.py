@@ -19,11 +19,7 @@ from softfuzz.core.dtypes import FORMATS
 from softfuzz.ops import OPS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import attention_kernels
-import fused_kernels
-import gpu_kernels
-
-import kernels
+from zoo import attention_kernels, fused_kernels, gpu_kernels, kernels
 
 HALF_TYPES = ("float16", "bfloat16")
 

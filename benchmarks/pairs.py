@@ -18,7 +18,7 @@ from pathlib import Path
 import softfuzz
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import kernels
+from zoo import kernels
 
 TARGET = 0.95
 DTYPE = "float32"

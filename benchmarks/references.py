@@ -12,7 +12,7 @@ import torch
 import softfuzz
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from reference_pairs import PAIRS
+from zoo.reference_pairs import PAIRS
 
 DTYPES = (torch.float32, torch.bfloat16)
 

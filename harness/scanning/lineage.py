@@ -19,6 +19,7 @@ from ..core.program import Kind, Program, Step
 from ..implementations.outputs import as_array
 from ..references.torch_memory import Place, dtype_of
 
+MOST_MAKERS = 8  # a layer makes q, k and v, and may normalise two of them
 WEIGHTS_AT_ONCE = 2**21  # that are widened
 
 
@@ -103,6 +104,7 @@ class Lineage:
     def __init__(self) -> None:
         self._storages: dict[StorageWeakRef, Storage] = {}
         self._made: list[list[Storage]] = [[]]  # in each module call that is under way
+        self._with_makers: list[Storage] = []
         self._read: list[list[weakref.ref[Input]]] = [[]]
         # The real values of small steps that large ones lead to, which spare a program those.
         self.shortcuts: weakref.WeakKeyDictionary[Step, torch.Tensor] = weakref.WeakKeyDictionary()
@@ -151,11 +153,19 @@ class Lineage:
         for storage in self._made.pop():
             first = next(iter(storage.steps.items()), None)
             if first and storage.varies and not any(map(kept, storage.steps.values())):
-                storage.maker, storage.steps = _by_its_steps(*first), {}
+                storage.steps = {}
+                self.made_by(storage, _by_its_steps(*first))
         for reference in self._read.pop():  # or each layer would hold on to all those before it
             if (given := reference()) and given.maker and given.maker.has_inputs:
                 given.maker = None
         self.forget_the_dead()
+
+    def made_by(self, storage: Storage, maker: Maker) -> None:
+        """A maker holds on to its inputs, so only the latest are kept."""
+        storage.maker = maker
+        self._with_makers.append(storage)
+        if len(self._with_makers) > MOST_MAKERS:
+            self._with_makers.pop(0).maker = None
 
     def forget_the_dead(self) -> None:
         for key in [key for key in self._storages if key.expired()]:

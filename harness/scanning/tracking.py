@@ -114,7 +114,7 @@ class Tracker:
         if not step and any(self.lineage.storage(each).is_weight for each in operands):
             storage.is_weight = done.name == "to_copy"
             if done.name in ("mm", "addmm") and not done.kwargs:
-                storage.maker = by_a_layer(done.origin, x, operands)
+                self.lineage.made_by(storage, by_a_layer(done.origin, x, operands))
 
     def _steps(self, done: Operation, read: Any) -> list[Step]:
         operator, name, (args, kwargs) = done.operator, done.name, read

@@ -114,7 +114,7 @@ def _until_imprecise(program: SiteProgram, rounded: Array, true: Array, error: f
         if grown > SITE_LIMIT:
             return max(last, factor * SITE_LIMIT / grown)
         last = factor
-    return math.inf if last > 1 else SITE_LIMIT / (moved or math.nan)
+    return math.inf
 
 
 def _saved(program: SiteProgram, scores: Array) -> Stored:

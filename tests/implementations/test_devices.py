@@ -4,13 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import attention_kernels
 import numpy as np
 import pytest
 import torch
-from softmax_source import MAXIMUM, SOFTMAX
+from zoo import attention_kernels, kernels
+from zoo.softmax_source import MAXIMUM, SOFTMAX
 
-import kernels
 import softfuzz
 from softfuzz.core.errors import UnsupportedError
 from softfuzz.implementations import isolation
@@ -47,7 +46,7 @@ print(verdict(lambda x: holding(x) * 1.01, reference=holding, like=like, framewo
 
 
 def test_examples_and_references_on_a_device():
-    script = ON_A_MOCK_DEVICE.format(tests=str(Path(kernels.__file__).parent))
+    script = ON_A_MOCK_DEVICE.format(tests=str(Path(kernels.__file__).parents[1]))
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     expected = ["pass", "fail inaccurate", "fail exception", "pass", "fail inaccurate"]
     assert result.stdout.splitlines() == expected, result.stderr

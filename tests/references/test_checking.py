@@ -11,9 +11,9 @@ import pytest
 import scipy.special
 import torch
 import torch.nn.functional as F
+from zoo.reference_pairs import PAIRS
 
 import softfuzz
-from reference_pairs import PAIRS
 from softfuzz import UsageError
 from softfuzz import formula as f
 from softfuzz.core.settings import Settings, parse_settings

@@ -3,7 +3,7 @@
 import shlex
 
 import pytest
-from softmax_source import SOFTMAX
+from zoo.softmax_source import SOFTMAX
 
 import softfuzz
 from softfuzz.reports.interface import Interface

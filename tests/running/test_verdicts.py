@@ -9,9 +9,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import scipy.special
-from softmax_source import MAXIMUM, SOFTMAX
+from zoo import kernels
+from zoo.softmax_source import MAXIMUM, SOFTMAX
 
-import kernels
 import softfuzz
 
 SOUND = kernels.Textbook().kernel("softmax")

@@ -4,16 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import attention_kernels
-import fused_kernels
-import gpu_kernels
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-import kernels
 from softfuzz.implementations.outputs import as_array
 from softfuzz.references.torch_steps import as_tensor
+from zoo import attention_kernels, fused_kernels, gpu_kernels, kernels
 
 from .plain_references import reference_of
 

@@ -83,7 +83,7 @@ PADDED_ROWS = PADDING[:, :, None] & PADDING[:, None, :]
 def mask_overflows(mended):
     class Masked(Attention):
         def weights(self, scores, keep):
-            scores = scores.half()
+            scores = scores.to(self.q.weight.dtype)
             mask = (~keep).to(scores.dtype) * torch.finfo(scores.dtype).min
             if self.mended:
                 return scores.masked_fill(~keep, torch.finfo(scores.dtype).min).softmax(-1)
@@ -97,7 +97,7 @@ def mask_overflows(mended):
 def unshifted(mended):
     class Unshifted(Attention):
         def weights(self, scores, keep):
-            scores = scores.half()
+            scores = scores.to(self.q.weight.dtype)
             scores = scores - scores.amax(-1, keepdim=True) if self.mended else scores
             e = scores.exp()  # unshifted
             return e / e.sum(-1, keepdim=True)

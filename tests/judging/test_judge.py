@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 from hypothesis import given
+from zoo import kernels
 
-import kernels
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
 from softfuzz.implementations.builtin import accurate, stable

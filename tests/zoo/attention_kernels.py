@@ -3,7 +3,8 @@
 import math
 
 import torch
-from fused_kernels import GRAD, INF, Entry
+
+from zoo.fused_kernels import GRAD, INF, Entry
 
 
 class Eager:

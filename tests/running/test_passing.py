@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from command_lines import keywords
+from zoo import kernels
+from zoo.command_lines import keywords
 
-import kernels
 import softfuzz
 
 SOFTMAX = kernels.Textbook().kernel("softmax")

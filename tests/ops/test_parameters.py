@@ -3,16 +3,13 @@
 import json
 from pathlib import Path
 
-import attention_kernels
-import fused_kernels
-import gpu_kernels
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from zoo import attention_kernels, fused_kernels, gpu_kernels, kernels
 
-import kernels
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
 from softfuzz.core.settings import parse_settings

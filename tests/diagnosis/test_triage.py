@@ -3,8 +3,8 @@ import math
 
 import numpy as np
 import pytest
+from zoo import kernels
 
-import kernels
 import softfuzz
 
 SOFTMAX = kernels.Textbook().kernel("softmax")

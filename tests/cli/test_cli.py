@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from softmax_source import SOFTMAX
 from typer.testing import CliRunner
+from zoo.softmax_source import SOFTMAX
 
 from softfuzz.cli.main import app
 

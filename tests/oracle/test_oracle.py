@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from zoo import kernels
 
-import kernels
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
 from softfuzz.implementations.builtin import function_of

@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from softmax_source import MAXIMUM, SOFTMAX
+from zoo import kernels
+from zoo.softmax_source import MAXIMUM, SOFTMAX
 
-import kernels
 import softfuzz
 from softfuzz.core.settings import Settings
 from softfuzz.running.job import baseline_name

@@ -3,11 +3,10 @@
 import itertools
 import math
 
-import fused_kernels
 import numpy as np
 import pytest
+from zoo import fused_kernels, kernels
 
-import kernels
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
 from softfuzz.core.records import Interrupted

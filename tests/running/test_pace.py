@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 import pytest
+from zoo import kernels
 
-import kernels
 import softfuzz
 from softfuzz.core.records import Interrupted
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import hypothesis
 import numpy as np
 import pytest
+from zoo import kernels
 
-import kernels
 import softfuzz
 from softfuzz.oracle.plain import Plain
 

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from kernels import Textbook, finite, row_max
+from zoo.kernels import Textbook, finite, row_max
 
 F32 = np.float32
 LOG2E = F32(math.log2(math.e))

@@ -3,12 +3,11 @@
 import math
 from fractions import Fraction
 
-import attention_kernels
 import flint
-import fused_kernels
 import numpy as np
 import pytest
 import torch
+from zoo import attention_kernels, fused_kernels
 
 from softfuzz import formula as f
 from softfuzz.budgets.bounded import Arithmetic
