@@ -14,7 +14,7 @@ from typing import Any
 
 from .baseline.store import Baseline, namesake_error, open_baseline
 from .baseline.store import update_baseline as record_baseline
-from .core.dtypes import FORMATS
+from .core.dtypes import USUAL_DTYPES
 from .core.errors import UsageError
 from .core.keywords import Targets, taking, taking_for_several
 from .core.records import Cell, Finding, Run
@@ -138,7 +138,7 @@ def compare(
     if not targets:
         raise UsageError("There is nothing to compare: the list of targets is empty.")
     listed = [Job(str(name), target, settings) for name, target in targets.items()]
-    return Report(_run(listed, tuple(FORMATS), jobs, out))
+    return Report(_run(listed, USUAL_DTYPES, jobs, out))
 
 
 def _run(

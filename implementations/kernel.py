@@ -9,13 +9,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..core.dtypes import FORMATS, Array, Format, bits, is_float
+from ..core.dtypes import DTYPES, LEVELS, Array, Format, bits, is_float
 from ..core.errors import UnsupportedError, describe
 from ..core.layouts import arrange, folded
 from ..core.naming import Target as Target
 from ..core.settings import Settings
 from ..core.signatures import Signature
-from .outputs import WrongOutputError, WrongShapeError, read_outputs
+from .outputs import WrongOutputError, WrongShapeError, dequantised, read_outputs
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Spec:
 
     @property
     def format(self) -> Format:
-        return FORMATS[self.dtype]
+        return DTYPES[self.dtype]
 
 
 @dataclass(frozen=True)
@@ -88,17 +88,29 @@ def _is_meant(error: Exception) -> bool:
     return raised or not isinstance(error, LookupError | ZeroDivisionError)
 
 
+_DEQUANTISING = """\
+def kernel(x, levels=kernel):  # the real values of its results
+    y = levels(x)
+    y = np.asarray(y.int_repr() if getattr(y, 'is_quantized', False) else y)
+    return y if y.dtype.kind == 'f' else (y.astype(float) - {out_zero_point}) * {out_scale}"""
+
+
 class LocalKernel:
     """Runs in this process, on its own copy of the arguments."""
 
     def __init__(self, spec: Spec, binding: Binding) -> None:
         self.spec, self.function, self.traits = spec, binding.function, binding.traits
+        if spec.dtype in LEVELS:
+            source = _DEQUANTISING.format(**spec.signature.params)
+            self.traits = replace(self.traits, source=f"{self.traits.source}\n{source}")
         if shape := spec.signature.shape:
             n = shape[spec.settings.axis]
             self.traits = replace(self.traits, rows=math.prod(shape) // n, n=n)
 
     def __call__(self, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
         signature, axis = self.spec.signature, self.spec.settings.axis
+        if is_quantised := self.spec.dtype in LEVELS:
+            arguments = [array.astype(self.spec.dtype) for array in arguments]
         pairs = zip(arguments, layouts, strict=True)
         axis = axis if signature.by_rows else -1
         copies = [arrange(*pair, axis, signature.shape) for pair in pairs]
@@ -107,6 +119,7 @@ class LocalKernel:
                 result = self.function(*copies)
             if result is None and self.spec.settings.in_place:
                 result = copies[0]
+            result = dequantised(result, signature.params) if is_quantised else result
             values = read_outputs(signature, result, [array.shape for array in arguments], axis)
             values = tuple(map(self._own, values))
         except WrongOutputError as error:
@@ -131,6 +144,6 @@ class LocalKernel:
     def _own(self, value: Array) -> Array:
         """A copy, as the kernel may reuse its buffer."""
         wanted = self.spec.format.dtype
-        if is_float(value) and value.dtype != wanted and value.itemsize <= wanted.itemsize:
+        if is_float(value) and value.dtype != wanted and 1 < value.itemsize <= wanted.itemsize:
             raise WrongOutputError(f"returned {value.dtype} for {wanted} arguments")
         return np.array(value, np.float64 if value.itemsize > 8 else None, order="C")

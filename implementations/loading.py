@@ -11,7 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import InapplicableError, UsageError, choose, describe
+from ..core.dtypes import LEVELS
+from ..core.errors import InapplicableError, UnsupportedError, UsageError, choose, describe
 from ..core.naming import name_of as name_of
 from ..core.naming import target_of as target_of
 from . import builtin, neighbours
@@ -34,6 +35,8 @@ def load(spec: Spec) -> Kernel:
             f"--like applies to Python functions, and {target} takes rows of logits. Give their "
             "length with --n instead."
         )
+    if spec.dtype in LEVELS and (target in builtin.BUILTINS or declares_dtypes(target)):
+        raise UnsupportedError(f"{spec.dtype} needs a Python function, or torch or onnxruntime")
     if target in builtin.BUILTINS:
         return LocalKernel(spec, builtin.bind(spec, target))
     if target in libraries.LIBRARIES:

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +32,14 @@ def as_array(value: Any) -> Array:
         patterns = value.detach().view(torch.int16 if name == "bfloat16" else torch.int8)
         value = patterns.numpy(force=True).view(getattr(importlib.import_module("ml_dtypes"), name))
     return np.asarray(value)
+
+
+def dequantised(result: Any, params: Mapping[str, Any]) -> Array:
+    """The real values that a quantised kernel's levels stand for. Floats are real already."""
+    array = as_array(result.int_repr() if getattr(result, "is_quantized", False) else result)
+    if array.dtype.kind not in "iu":
+        return array
+    return np.asarray((array.astype(np.float64) - params["out_zero_point"]) * params["out_scale"])
 
 
 def read_outputs(

@@ -5,6 +5,7 @@ import numpy as np
 from ..core.dtypes import FORMATS, Array, bits, collapsed, is_float
 
 LISTED = 12  # values or runs shown of one row
+LONGEST_TEXT = 400  # characters
 
 
 def _runs(array: Array) -> tuple[Array, list[int]]:
@@ -19,13 +20,21 @@ def _number(value: Array) -> str:
 
 
 def array_text(array: Array, axis: int = -1) -> str:
+    """Its values; or its shape and range, if they would fill the screen."""
+    text = _listed(array, axis)
+    if len(text) <= LONGEST_TEXT:
+        return text
+    return f"shape {array.shape}, from {_number(array.min())} to {_number(array.max())}"
+
+
+def _listed(array: Array, axis: int = -1) -> str:
     if not array.ndim:
         return _number(array)
     if array.size > 4 and array.ndim >= 2 and is_float(array) and not bits(array).any():
         return f"zeros{array.shape}"
     if axis == 0 and array.ndim == 2 and array.size > LISTED:
-        return f"{array_text(array.T)}.T"
-    text = _number if array.ndim == 1 else array_text
+        return f"{_listed(array.T)}.T"
+    text = _number if array.ndim == 1 else _listed
     entries = []
     for entry, count in list(zip(*_runs(array), strict=True))[: LISTED + 1]:
         entries += [text(entry)] * count if count < 4 else [f"{text(entry)} × {count}"]
@@ -34,7 +43,7 @@ def array_text(array: Array, axis: int = -1) -> str:
 
 
 def array_code(array: Array) -> str:
-    dtype = "ml_dtypes.bfloat16" if array.dtype.name == "bfloat16" else f"np.{array.dtype.name}"
+    dtype = f"{'ml_dtypes' if array.dtype.isbuiltin == 2 else 'np'}.{array.dtype.name}"
 
     def listed(values: Array) -> str:
         if values.ndim > 1:

@@ -23,6 +23,8 @@ REMEDIES = {
     "and before the maximum, and guard against inf - inf and 0 * inf.",
     "size-boundary": "Check the last block, its padding (-inf, not 0), the rescaling between "
     "blocks and the width of indices.",
+    "unscaled-float8": "Scale the weights up to float8's range before the cast, by 256 say, and "
+    "divide the result by as much.",
     "missing-step": "See that the kernel computes {}, and uses it.",
     "wrong-factor": "Check the factors, signs and divisors in {}.",
     "wrong-operand": "Check which array goes into {}, and the order of the steps before it.",
@@ -38,7 +40,7 @@ PRODUCT_SUMS = (
 TF32 = (
     "TF32 is a GPU's default in Triton's tl.dot (input_precision), JAX "
     "(jax_default_matmul_precision), cuDNN convolutions (torch.backends.cudnn.allow_tf32) and ONNX "
-    "Runtime's CUDA provider (use_tf32)."
+    "Runtime's CUDA provider (use_tf32). If it is meant, pass --inside tf32."
 )
 FAST_TANH = "A GPU's tanh.approx, as under -use_fast_math, is off by up to 5e-04."
 CALLING = "If it takes tensors, one row or certain sizes, pass --framework, --rowwise or --n."
@@ -73,7 +75,7 @@ def behaviour(mistake: str, line: str, by_size: bool) -> str:
     return f"{start} {mistake}{f' ({line})' * bool(line)}."
 
 
-def wrong_value(position: str, got: float, true: float, allowed: float, dtype: str) -> str:
+def wrong_value(position: str, got: float, true: float, allowed: float, rounding: str) -> str:
     """With enough digits to show the difference."""
     digits = 6
     if math.isfinite(got - true) and got != true and true:
@@ -83,4 +85,4 @@ def wrong_value(position: str, got: float, true: float, allowed: float, dtype: s
         return f"for {position}, got {values}"
     if abs(got - true) <= allowed:
         return f"for {position}, got {values}; together, the values err more than rounding explains"
-    return f"for {position}, got {values}; {dtype} rounding explains {allowed:.2g}"
+    return f"for {position}, got {values}; {rounding} explains {allowed:.2g}"

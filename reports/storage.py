@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from ..core.dtypes import FORMATS
+from ..core.dtypes import DTYPES
 from ..core.errors import UsageError, choose
 from ..core.layouts import arrange
 from ..core.records import KINDS, VALUES, Finding, Known, Reproducer, Run
@@ -43,7 +43,7 @@ def parse_run(text: str | bytes, source: object) -> Run:
         if not run.cells:
             raise ValueError("it has no results")
         for cell in run.cells:
-            choose("dtype", cell.dtype, FORMATS)
+            choose("dtype", cell.dtype, DTYPES)
             for stored in filter(None, (site.scores for site in cell.sites)):
                 stored.values()
             for finding in cell.findings:
@@ -110,7 +110,7 @@ def _parse(text: str | bytes, source: object, what: str, build: Callable[[Any], 
 
 
 def _check_entry(entry: Known) -> None:
-    choose("dtype", entry.dtype, FORMATS)
+    choose("dtype", entry.dtype, DTYPES)
     for reproducer in entry.reproducers:
         _check_fault(reproducer)
     if not re.fullmatch(r"[0-9a-f]{0,1024}", entry.rows):

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import FORMATS, Array, Format, wide
+from ..core.dtypes import FORMATS, TF32, Array, Format, wide
 from ..core.program import Kind, Step
 
 Function = Callable[..., Any]
 Edit = Callable[[Function], Function]  # from what a step should do to what it does
 
-TF32 = Format("tf32", 11, 127)
 HALVES = (FORMATS["float16"], FORMATS["bfloat16"])
 SHORT_SUM = 8  # terms: so few roundings that each can be predicted
 PARTIAL_SUMS = (1, 8, 64, 512)  # terms that may be added soundly before a narrow sum takes them

@@ -173,6 +173,15 @@ def padded(core: Core, block: int, fill: float) -> Variant:
     return Variant("size-boundary", mistake, replace(core, summed=pad))
 
 
+def unscaled(format: Format) -> Variant:
+    """The weights lose what the sum keeps."""
+    core = Core(probability=lambda p: format.nearest(p / peak(p)) * peak(p))
+    mistake = (
+        f"the weights of {{}} were cast to {format.name} with no scale, which loses small ones"
+    )
+    return Variant("unscaled-float8", mistake, core)
+
+
 def unshifted_with(epsilon: float) -> Variant:
     core = Core(shift=no_shift, total=lambda e: row_sums(e) + epsilon)
     mistake = f"{{}} added about {epsilon:.3g} to the sum of exponentials of unshifted logits"

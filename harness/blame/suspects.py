@@ -37,6 +37,7 @@ class Clues:
     size: bool = True  # it passes at some other size, or no other may be tried
     recurs: bool = False  # and fails again one column past a whole block
     onset: float | None = None  # the least size of logit at which it fails
+    float8: bool = False  # it may cut the operands of a matrix product to that
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,9 @@ class Lineup:
     def fixed(self) -> Iterator[Suspect]:
         """Those with no constant to fit."""
         named = [*self.parts, *self.steps]
+        if self.clues.float8 and self.softmaxes:
+            bytes_ = (each for each in FORMATS.values() if each.is_a_byte)
+            yield from (self._variant(softmax_changes.unscaled(each)) for each in bytes_)
         for place in (each for each in named if each.name == "sum"):
             yield from map(place.suspect, changes.narrow_sums(place.step.terms))
         yield from map(self._variant, self._of_softmaxes() if self.softmaxes else ())
@@ -251,9 +255,11 @@ class Lineup:
             if self.clues.values and (readers & {*_ON_LOGITS, "exp"} or "log" in place.name):
                 for bound in changes.CLIPS:
                     yield Family(bounding(place, "epsilon-or-clip", bound), format.largest, 1.0)
-        if self.softmaxes:
+        # Padding adds to the sum as an epsilon does. A soft cap makes even padding of -inf finite.
+        capped = any(each.name == "tanh" for each in self.steps)
+        if self.softmaxes and not capped:
             yield Family(varying(softmax_changes.unshifted_with), tiny, 0.1)
-        if self.softmaxes and self.clues.size:
+        if self.softmaxes and (self.clues.size or capped):
             for block in (each for each in (8, 16, 32, 64, 128, 256, 1024, 4096) if self.n % each):
                 padded = functools.partial(_padded_below, block)
                 yield Family(varying(padded), format.largest, 1.0)

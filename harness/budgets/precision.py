@@ -6,11 +6,13 @@ from typing import Self
 
 import numpy as np
 
-from ..core.dtypes import FORMATS, Floats, Format
+from ..core.dtypes import OPERANDS, Floats, Format, Levels
 
 
 def underflow_allowance(format: Format) -> float:
-    """Flush-to-zero passes, except in float16, whose subnormals carry real mass."""
+    """Flush-to-zero passes, except in float16 and float8, whose subnormals carry real mass."""
+    if format.is_a_byte:
+        return format.smallest
     return 2 * (format.smallest if format.name == "float16" else format.tiny)
 
 
@@ -21,19 +23,50 @@ class Precision:
     sums: Format
     output: Format
     grade: str
+    operands: Format | None = None  # that those of a matrix product may be cut to
+    accuracy: float = 0.0  # by which the kernel is approximate on purpose
+    logarithm: bool | None = False  # whether the output is one, if that is known
+    cancels: bool = False  # an output may be far smaller than what its softmax brings to it
 
     @classmethod
-    def of(cls, inputs: Format, grade: str = "stable", inside: str | None = None) -> Self:
-        steps = inputs
-        if inside and FORMATS[inside].precision > inputs.precision:
-            steps = FORMATS[inside]
-        return cls(inputs, steps, inputs.accumulator, inputs, grade)
+    def of(
+        cls,
+        inputs: Format,
+        grade: str = "stable",
+        inside: str | None = None,
+        accuracy: float | None = None,
+    ) -> Self:
+        output = inputs.accumulator if isinstance(inputs, Levels) else inputs
+        inputs = inputs.accumulator if inputs.is_a_byte else output
+        steps = inputs.accumulator if inside else inputs
+        operands = OPERANDS.get(inside or "")
+        return cls(inputs, steps, inputs.accumulator, output, grade, operands, accuracy or 0.0)
 
     def returning(self, returned: Format) -> Self:
         """A result that comes back as wide as the steps are is held to their width."""
+        if returned.precision >= self.steps.precision:
+            return replace(self, output=self.steps)
         return (
-            replace(self, output=self.steps) if returned.precision >= self.steps.precision else self
+            replace(self, output=returned) if returned.is_a_byte or self.output.is_a_byte else self
         )
+
+    @property
+    def cuts_to_float8(self) -> bool:
+        return bool(self.operands and self.operands.is_a_byte)
+
+    def promised(self, true: Floats) -> Floats:
+        """What --accuracy allows each result, beyond rounding."""
+        sizes = np.abs(np.nan_to_num(true, posinf=0, neginf=0))
+        if self.logarithm is None and not ((true >= 0) & (true <= 1)).all():  # no probabilities
+            sizes = np.maximum(sizes, 1)
+        return self.accuracy * (np.ones_like(sizes) if self.logarithm else sizes)
+
+    def operand_floor(self, sizes: Floats) -> float:
+        """What float8 loses of an operand that is scaled, by a power of two, to fill its range."""
+        if not self.operands or not self.operands.is_a_byte:
+            return 0.0
+        largest = float(sizes.max(where=np.isfinite(sizes), initial=0))
+        return 2 * largest / self.operands.largest * self.operands.smallest
 
     @property
     def work_unit(self) -> float:
@@ -43,7 +76,7 @@ class Precision:
     @property
     def call(self) -> float:
         """ε: one exp or log, which may be off by two units in float32's last place."""
-        return 2 * self.work_unit + 4 * self.sums.unit
+        return 2 * self.work_unit + 4 * self.sums.unit + self.accuracy / 2 * self.cancels
 
     @property
     def slip(self) -> float:

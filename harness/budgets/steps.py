@@ -161,6 +161,9 @@ def _matrix_operand(x: Bounded) -> tuple[Number, Floats, Floats, Array]:
     if x.error is not bounded.EXACT:  # a matrix unit takes its operands in the inputs' dtype
         relative += 2 * precision.inputs.unit
         floor += underflow_allowance(precision.inputs)
+    if precision.operands:  # hardware may cut to TF32, but rounds to float8
+        relative += precision.operands.unit * (1 if precision.operands.is_a_byte else 2)
+        floor += precision.operand_floor(size)
     slack = relative * size
     if x.slack is not bounded.EXACT:
         slack += x.slack

@@ -2,7 +2,7 @@
 
 import re
 
-from ..core.dtypes import FORMATS
+from ..core.dtypes import DTYPES
 from ..implementations.adapters.libraries import LIBRARIES
 from ..implementations.builtin import BUILTINS
 from ..inputs.attention_inputs import DENSE
@@ -40,5 +40,5 @@ def listing() -> str:
             lines += [part.replace(_SPACE, " ") for part in parts]
         lines.append("")
     return "\n".join(
-        [*lines, f"libraries  {', '.join(LIBRARIES)}", f"dtypes     {', '.join(FORMATS)}"]
+        [*lines, f"libraries  {', '.join(LIBRARIES)}", f"dtypes     {', '.join(DTYPES)}"]
     )

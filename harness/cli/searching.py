@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..baseline.store import Baseline, open_baseline, update_baseline
-from ..core.dtypes import FORMATS
+from ..core.dtypes import USUAL_DTYPES
 from ..core.errors import UsageError
 from ..core.records import Cell, Interrupted, Run
 from ..core.settings import CHECK_DTYPES, OPTIONS, parse_jobs, parse_settings
@@ -72,7 +72,7 @@ def compare(targets: Sequence[str], options: dict[str, Any], default_out: str) -
     if not targets:
         raise UsageError("No built-in computes this, so name the targets to compare.")
     out = options.get("out", default_out)
-    run = _run(_jobs(targets, options), tuple(FORMATS), options, out, _verdict_lines)
+    run = _run(_jobs(targets, options), USUAL_DTYPES, options, out, _verdict_lines)
     lines = ["", *terminal.comparison_lines(run)]
     try:
         lines.append(write_outputs(run, out, options.get("junit"), out, Interface()))

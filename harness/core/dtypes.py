@@ -20,16 +20,17 @@ class Format:
     name: str
     precision: int  # significant bits
     max_exponent: int
+    top: float | None = None  # its largest value, if it has no infinity and so goes on further
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        if self.name == "bfloat16":
+        if self.precision <= 8:
             importlib.import_module("ml_dtypes")  # on first use, as it takes most of a second
         return np.dtype(self.name)
 
     @property
     def largest(self) -> float:
-        return math.ldexp(2 - 2 * self.unit, self.max_exponent)
+        return self.top or math.ldexp(2 - 2 * self.unit, self.max_exponent)
 
     @property
     def tiny(self) -> float:
@@ -47,9 +48,14 @@ class Format:
         return self.tiny * (2 * self.unit)
 
     @property
+    def is_a_byte(self) -> bool:
+        """It only stores values. Kernels work on them in float32."""
+        return self.precision < 8
+
+    @property
     def gross(self) -> float:
         """The share of budget at which an error is over about 10%: a mistake, and no rounding."""
-        return 0.01 / self.unit
+        return max(0.01 / self.unit, 2.5)
 
     @property
     def accumulator(self) -> "Format":
@@ -69,17 +75,26 @@ class Format:
         """Round to nearest. A plain cast to bfloat16 would round twice, through float32."""
         array = np.asarray(values)
         with np.errstate(all="ignore"):
-            if self.name == "bfloat16" and array.dtype == np.float64:
+            if self.top:
+                array = wide(array).clip(-self.top, self.top)
+            if self.precision <= 8 and array.dtype == np.float64:
                 array = self.nearest(array)
             return array.astype(self.dtype, copy=False)
 
     def saturate(self, values: Array, bound: float | None = None) -> Array:
-        """Cast, holding finite values within ±bound. Infinities and NaN stay."""
+        """Cast, holding finite values within ±bound. NaN stays, and any infinity that it has."""
         bound = self.largest if bound is None else self.at_most(bound)
         with np.errstate(all="ignore"):
             if not -bound <= values.min() <= values.max() <= bound:
                 values = np.where(np.isinf(values), values, np.clip(values, -bound, bound))
-            return values.astype(self.dtype)
+            return self.round(values) if self.top else values.astype(self.dtype)
+
+    def with_overflows(self, got: Array, true: Array) -> Array:
+        """Past its range, a cast to float8 gives NaN or the largest value, in place of inf."""
+        if not self.is_a_byte:
+            return got
+        beyond = (np.abs(true) > self.largest) & (np.isnan(got) | (np.abs(got) == self.largest))
+        return np.where(beyond & ~(got * true < 0), np.copysign(np.inf, true), got)
 
     def at_most(self, bound: float) -> float:
         """The greatest finite value that does not exceed a positive bound."""
@@ -97,22 +112,50 @@ class Format:
         return repr(best).removesuffix(".0")
 
 
+@dataclass(frozen=True)
+class Levels(Format):
+    """Whole numbers of 8 bits. The search holds them as float32, and a kernel gets integers."""
+
+    lowest: int = 0
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype("float32")
+
+    @property
+    def accumulator(self) -> Format:
+        return FORMATS["float32"]
+
+    def round(self, values: ArrayLike) -> Array:
+        """Without a sign, a negative value is mirrored, so that a row keeps its gaps."""
+        whole = np.rint(np.nan_to_num(values if self.lowest else np.abs(values)))
+        return np.asarray(whole.clip(self.lowest, self.largest) + 0.0, self.dtype)
+
+
 FORMATS = {
     "float64": Format("float64", 53, 1023),
     "float32": Format("float32", 24, 127),
     "float16": Format("float16", 11, 15),
     "bfloat16": Format("bfloat16", 8, 127),
+    "float8_e4m3fn": Format("float8_e4m3fn", 4, 7, top=448),
+    "float8_e5m2": Format("float8_e5m2", 3, 15),
 }
+USUAL_DTYPES = ("float64", "float32", "float16", "bfloat16")
+LEVELS = {"int8": Levels("int8", 24, 127, 127, -128), "uint8": Levels("uint8", 24, 127, 255, 0)}
+DTYPES = FORMATS | LEVELS  # that a kernel can be tested in
+TF32 = Format("tf32", 11, 127)
+# What the operands of a matrix product may be cut to.
+OPERANDS = {each.name: each for each in (TF32, FORMATS["float8_e4m3fn"], FORMATS["float8_e5m2"])}
 
 
 def format_of(dtype: DTypeLike) -> Format:
     """The format for a name, a NumPy type or a framework's dtype."""
     name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype)
-    return FORMATS[choose("dtype", name.removeprefix("torch."), FORMATS)]
+    return DTYPES[choose("dtype", name.removeprefix("torch."), DTYPES)]
 
 
 def is_float(array: Array) -> bool:
-    return array.dtype.kind == "f" or array.dtype.type.__name__ == "bfloat16"
+    return array.dtype.kind == "f" or array.dtype.type.__name__ in FORMATS
 
 
 def bits(array: Array) -> Array:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import FORMATS, Array, floats_as
+from .dtypes import FORMATS, USUAL_DTYPES, Array, floats_as
 from .origins import Origin
 from .signatures import Shape
 
@@ -101,12 +101,12 @@ def cast(x: Step, dtype: str, convert: Callable[[Array], Array]) -> Step:
     """
     if dtype == x.dtype:
         return x
-    if dtype in FORMATS and x.dtype in FORMATS:
+    if dtype in USUAL_DTYPES and x.dtype in FORMATS:
         widens = FORMATS[dtype].precision > max(
             FORMATS[x.dtype].precision, FORMATS["float16"].precision
         )
         return x if widens else pointwise("cast", Kind.ARITHMETIC, np.copy, [x], dtype)
-    if dtype in FORMATS:
+    if dtype in USUAL_DTYPES:
         kind = Kind.MOVE if x.holds_floats else Kind.ARITHMETIC
         return pointwise("cast", kind, lambda a: a.real.astype(np.float64), [x], dtype)
     jumps = x.holds_floats and dtype != "bool" and "complex" not in dtype

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Protocol
 
 from . import readers
+from .dtypes import LEVELS, OPERANDS
 from .errors import UsageError, choose
 from .keywords import Declared
 from .naming import Target
@@ -16,6 +17,7 @@ CHECK_DTYPES = ("float32", "float64")
 FRAMEWORKS = ("numpy", "torch", "jax")
 # The judge holds some thirty float64 copies of one row, so its memory grows with the length.
 LONGEST_ROW = 2**21
+LOOSEST = 0.25  # accuracy; past it, the check would say little
 
 WHAT, HOW, LIMITS, SEARCH = "What it computes", "How it is called", "Limits", "Search"
 FILES = "Files and jobs"
@@ -45,6 +47,11 @@ def _option(default: Any, topic: str, reader: Reader, placeholder: str, help: st
 
 def _switch(topic: str, help: str) -> Any:
     return field(default=False, metadata={"option": Option(topic, SWITCH, None, help)})
+
+
+def _inside(dtype: Any) -> str:
+    name = dtype if isinstance(dtype, str) else readers.DTYPE.read(dtype)
+    return choose("--inside", name, ["float32", *OPERANDS])
 
 
 _LENGTH = whole_number(1, LONGEST_ROW)
@@ -81,8 +88,9 @@ class Settings:
         WHAT,
         each(readers.DTYPE),
         "D[,D]",
-        "float64, float32, float16 or bfloat16.  [default: float32,float64 in check, all four in "
-        "compare, float32 in explain; with --like, the examples' own]",
+        "float64, float32, float16, bfloat16, float8_e4m3fn, float8_e5m2, int8 or uint8.  "
+        "[default: float32,float64 in check, the first four in compare, float32 in explain; "
+        "with --like, the examples' own]",
     )
     grade: Declared[str, str] = _option(
         "stable",
@@ -95,9 +103,17 @@ class Settings:
     inside: Declared[str | None, DType] = _option(
         None,
         WHAT,
-        Reader(lambda dtype: choose("--inside", readers.DTYPE.read(dtype), ["float32"]), "float32"),
-        "float32",
-        "Every step is in float32 at least; only the result is rounded.",
+        Reader(_inside, "float32, tf32, float8_e4m3fn or float8_e5m2"),
+        "DTYPE",
+        "float32: every step is in that at least, and only the result is rounded. tf32, "
+        "float8_e4m3fn or float8_e5m2: likewise, but a matrix product's operands may be cut to it.",
+    )
+    accuracy: Declared[float | None, float] = _option(
+        None,
+        WHAT,
+        readers.number(lambda share: 0 < share <= LOOSEST, f"a number above 0, up to {LOOSEST}"),
+        "SHARE",
+        "It is approximate on purpose: a result may be off by this share, a log by this amount.",
     )
 
     framework: Declared[str | None, str] = _option(
@@ -244,6 +260,9 @@ def parse_jobs(jobs: object) -> int:
 def _check_together(settings: Settings) -> None:
     if settings.reference and settings.grade == "accurate":
         raise UsageError("A reference has no accurate grade; use --grade stable.")
+    others = settings.flags(["reference", "like", "grad", "inside", "inputs"])
+    if LEVELS.keys() & settings.dtype and (clash := [*settings.dtype[1:], *others]):
+        raise UsageError(f"A quantised dtype is checked by itself, so {clash[0]} cannot apply.")
     if settings.reference and settings.op[1:]:
         raise UsageError("A reference stands for one op, but --op names several.")
     shaping = settings.flags(["n", "min_n", "max_n", "max_rows", "square", "rowwise", "inputs"])

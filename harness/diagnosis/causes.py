@@ -134,6 +134,7 @@ def _blamed(
             bool(safe and safe > case.n and triggers.fails(bench, case.resize("n", safe + 1))),
             found.magnitude_onset,
         )
+    clues = replace(clues, float8="float8" in (bench.judge.inside or ""))
     # A suspect says more, but none of them is about the rows of a tall batch.
     tall = placed and case.rows > SHORT and not space.op.pooled
     if not tall and (failure := observed(space, probes.failure)):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..core.dtypes import format_of
+from ..core.dtypes import LEVELS, OPERANDS, format_of
 from ..core.layouts import CONTIGUOUS, folded
 from ..core.records import Finding
 from ..inputs.case import Case
@@ -21,6 +21,9 @@ def finding_of(
     bench: Bench, trial: Trial, kind: str, origin: str, unshrunk: Trial | None = None
 ) -> Finding:
     space, outcome, unshrunk = bench.space, trial.outcome, unshrunk or trial
+    case = trial.case
+    if space.format.name in LEVELS:
+        case = case.with_arrays(x=case["x"].astype(space.format.name))
     position, got, true, allowed = "", None, None, None
     symptom = f"raises {outcome.message}" if kind == "exception" else outcome.message
     if kind == "mutated-input":
@@ -29,7 +32,7 @@ def finding_of(
         position, at = _position(space, trial, kind), trial.worst[kind]
         got, true, allowed = (float(e[at]) for e in (measure.got, measure.true, measure.budget))
         symptom = _outputs(space, trial) + wrong_value(
-            position, got, true, allowed, space.format.name
+            position, got, true, allowed, _rounding(bench)
         )
     finding = Finding(
         op=space.op.name,
@@ -38,7 +41,7 @@ def finding_of(
         cause=None,
         symptom=symptom,
         remedy=CALLING if kind == "exception" and not space.op.lengths else "",
-        shown=_shown(space, trial.case),
+        shown=_shown(space, case),
         position=position,
         got=got,
         expected=true,
@@ -49,13 +52,22 @@ def finding_of(
         snippet="",
         axis=space.axis,
         shape=space.op.signature.shape,
-        arguments=stored(trial.case),
+        arguments=stored(case),
         before=stored(trial.case.before),
         worst=stored(unshrunk.case if unshrunk.case.size <= LARGEST_KEPT else None),
         worst_budget_used=max(trial.faults[kind], unshrunk.faults[kind]),
     )
     source, mutated = bench.kernel.traits.source, ", ".join(outcome.mutated)
     return with_snippet(finding, space.op.signature, source, mutated)
+
+
+def _rounding(bench: Bench) -> str:
+    """What may explain an error."""
+    name = bench.space.format.name
+    own = "a step of the output's grid" if name in LEVELS else f"{name} rounding"
+    if bench.judge.inside in OPERANDS:
+        own += f", with products in {bench.judge.inside},"
+    return f"{own.removesuffix(',')}, with the accuracy," if bench.judge.accuracy else own
 
 
 def _position(space: Space, trial: Trial, kind: str) -> str:

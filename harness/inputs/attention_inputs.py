@@ -104,6 +104,15 @@ def peaked(queries: Draw, keys: Draw) -> tuple[Array, Array, Array]:
 
 
 @_dense
+def sink(queries: Draw, keys: Draw) -> tuple[Array, Array, Array]:
+    """the first key has most of the mass, and the others share the rest"""
+    gap = math.log(keys.rows) + queries.uniform(0.1, 0.9)
+    first = np.arange(keys.rows)[:, None] == 0
+    q, k = queries.put(0.0, 0, gap * math.sqrt(keys.n)), keys.put(0.0, 0, first)
+    return q, k, keys.put(0.0, np.where(first, 0, -1), 1.0)
+
+
+@_dense
 def outliers(queries: Draw, keys: Draw) -> tuple[Array, Array, Array]:
     """a few channels far larger than the rest"""
     gains = np.ones(keys.n)

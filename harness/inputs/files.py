@@ -205,7 +205,7 @@ def _torch(file: Path) -> Iterator[_Entry]:
                 array = as_array(value)
             except TypeError:  # quantised or sparse
                 array = None
-            readable = array is not None and "float8" not in array.dtype.name
+            readable = array is not None and (is_float(array) or array.dtype.isbuiltin == 1)
             yield name, array if readable else _Unreadable(str(value.dtype), tuple(value.shape))
         elif isinstance(value, Mapping | list | tuple):
             for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):

@@ -16,6 +16,7 @@ from ..core.program import Program
 from ..references.noise import noise_of
 from ..references.reference import Reference
 from ..references.standing_in import work_of
+from .approximate import for_outputs
 from .mismatch import Mismatch
 from .noisy import SCREENING, judged
 
@@ -55,9 +56,15 @@ def blamed(
         return None
     program = Program([program.outputs[place] for place in got])
     formats = [FORMATS.get(each.dtype.name) for each in got.values()]
-    precisions = [precision.returning(each or precision.inputs) for each in formats]
+    precisions = [
+        own.returning(each or precision.inputs)
+        for own, each in zip(for_outputs(precision, program), formats, strict=True)
+    ]
     outputs = judged(noise_of(program, precision), [*got.values()], precisions, SCREENING).values()
-    tables = ((each.got, each.true, np.where(each.free, np.inf, each.budget)) for each in outputs)
+    tables = (
+        (each.got, each.true, np.where(each.free, np.inf, each.budget + each.promised))
+        for each in outputs
+    )
     values, true, budget = [
         np.concatenate([*map(np.ravel, each)], dtype=float) for each in zip(*tables, strict=True)
     ]

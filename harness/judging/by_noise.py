@@ -6,12 +6,13 @@ import numpy as np
 
 from ..budgets.bounded import Claim
 from ..budgets.precision import Precision
-from ..core.dtypes import Array, Format
+from ..core.dtypes import Array
 from ..core.program import Kind, Opaque, Program
 from ..inputs.case import Case
 from ..ops.op import Op
 from ..oracle.plain import Plain
 from ..references.noise import Noise, noise_of
+from .approximate import for_outputs, for_steps
 from .expectation import Expectation, Measure, SpecialRows, as_table, widened
 from .noisy import CONFIRMING, Choices, Effort, Values, judged
 
@@ -19,9 +20,11 @@ from .noisy import CONFIRMING, Choices, Effort, Values, judged
 LOOSE = 0.05
 
 
-def too_loose(format: Format, true: Array, budget: Array) -> bool:
-    """A worst-case bound grows with each term of a product, which tells only in 16 bits."""
-    if format == format.accumulator:
+def too_loose(precision: Precision, true: Array, budget: Array) -> bool:
+    """A worst-case bound grows with each term of a product, which tells only in few bits."""
+    if precision.inputs == precision.sums and not precision.operands:
+        return False
+    if precision.cuts_to_float8:  # whose noise, through an exp, has tails too long to sample
         return False
     judged = np.isfinite(true + budget)
     return bool(budget.sum(where=judged) > LOOSE * np.abs(true).sum(where=judged))
@@ -62,15 +65,18 @@ class ByNoise:
     def measures(self, precision: Precision, values: Sequence[Array], vets: bool) -> list[Measure]:
         """One for each output. If it `vets`, a failure stands only if fresh runs confirm it."""
         rows = SpecialRows(self.op, widened(self.case))
-        self._noise = self._noise or noise_of(self._recorded(precision), precision)
+        self._noise = self._noise or noise_of(
+            self._recorded(precision), for_steps(precision, self._recorded(precision))
+        )
         pairs = zip(values, self._noise.true, strict=True)
         results = [value.reshape(true.shape) for value, true in pairs]
         # A row that stands alone must get the same verdict in any batch, so it shares no factor.
-        given = self._noise, results, [precision] * len(results)
+        precisions = for_outputs(precision, self._recorded(precision))
+        given = self._noise, results, precisions
         outputs = judged(*given, self.effort, self.op.pooled).values()
         if vets and any(max(each.used.max(), each.factor_used) > 1 for each in outputs):
             outputs = judged(*given, CONFIRMING, self.op.pooled).values()
-        return [_measure(each, rows, precision) for each in outputs]
+        return [_measure(each, rows, own) for each, own in zip(outputs, precisions, strict=True)]
 
 
 def _measure(output: Values, rows: SpecialRows, precision: Precision) -> Measure:

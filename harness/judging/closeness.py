@@ -15,7 +15,7 @@ from ..core.dtypes import FORMATS, Format, wide
 from ..core.errors import UsageError
 from ..core.naming import Target, dtype_name
 from ..core.program import Kind, Opaque, Program, Step
-from ..core.settings import OPTIONS
+from ..core.settings import parse_settings
 from ..implementations.outputs import as_array
 from ..references import formula_recorder
 from ..references.examples import argument_names
@@ -25,6 +25,7 @@ from ..references.pieces import LARGE, in_pieces, rows_of
 from ..references.reference import FORMULA, Reference
 from ..references.results import Tree, as_container, flattened
 from ..references.standing_in import integers_among, shapes_of
+from .approximate import for_outputs, for_steps
 from .by_noise import too_loose
 from .expectation import fast_tier
 from .judge import keep_temporaries_on_the_heap
@@ -48,6 +49,7 @@ def assert_close(
     params: Mapping[str, Any] | None = None,
     grade: str = "stable",
     inside: DTypeLike | None = None,
+    accuracy: float | None = None,
 ) -> None:
     """Raise AssertionError unless `got` is what a sound kernel may give for the reference.
 
@@ -62,8 +64,7 @@ def assert_close(
     >>> softfuzz.assert_close(np.float32([0.25, 0.75]), scipy.special.softmax, x)
     """
     __tracebackhide__ = True
-    grade = OPTIONS["grade"].reader("grade", grade)
-    steps = None if inside is None else OPTIONS["inside"].reader("inside", inside)
+    settings = parse_settings({"grade": grade, "inside": inside, "accuracy": accuracy})
     if grade == "accurate":
         raise UsageError("A reference has no accurate grade; use the stable one.")
     call, taken = load_reference(reference, params or {})
@@ -73,7 +74,9 @@ def assert_close(
     found, tree, record = Reference.find(call, arguments)
     results = dict(_paired(got, tree, "got"))
     _check_kinds(results, record)
-    precision = Precision.of(_kernel_format(results, record), grade, steps)
+    precision = Precision.of(
+        _kernel_format(results, record), grade, settings.inside, settings.accuracy
+    )
     mismatches = _compared(found, arguments, record, results, precision)
     if all(each.barely_failed or not each.failed for each in mismatches):
         _excuse_its_own(found, arguments, results, mismatches)
@@ -229,14 +232,21 @@ def _kernel_format(results: Mapping[int, Result], record: Program | Opaque) -> F
     else:
         narrowest: dict[Step, Format] = {}
         for step in (step for step in record.steps if step.varies):
-            found = [narrowest[each] for each in step.operands if each in narrowest]
+            before = [narrowest[each] for each in step.operands if each in narrowest]
             own = _format_of(step.dtype) if step.kind in (Kind.GIVEN, Kind.PRODUCT) else None
             if step.name in ("add", "sub", "where", "masked_fill"):
-                found = sorted(found, key=lambda each: each.precision)[-1:]
-            if found := [*found, own] if own and (own.precision < 24 or not found) else found:
-                narrowest[step] = min(found, key=lambda each: each.precision)
+                before = sorted(before, key=lambda each: each.precision)[-1:]
+            if before := [*before, own] if own and (own.precision < 24 or not before) else before:
+                narrowest[step] = min(before, key=lambda each: each.precision)
         formats += [narrowest.get(each) for each in record.outputs]
-    return min(filter(None, formats), key=lambda each: each.precision, default=FORMATS["float32"])
+    # A result in float8 was worked out as its arguments were, and then rounded.
+    found = [each for each in formats if each]
+    found = (
+        found
+        if any(each.is_a_byte for each in found[len(results) :])
+        else [each for each in found if not each.is_a_byte]
+    )
+    return min(found, key=lambda each: each.precision, default=FORMATS["float32"])
 
 
 def _compared(
@@ -249,9 +259,10 @@ def _compared(
     count = len(shapes_of(record))
     arrays = {at: as_array(result.value) for at, result in results.items()}
     precisions = [
-        precision.returning(_format_of(dtype_name(arrays.get(at))) or precision.inputs)
-        for at in range(count)
+        each.returning(_format_of(dtype_name(arrays.get(at))) or precision.inputs)
+        for at, each in enumerate(for_outputs(precision, record))
     ]
+    precision = for_steps(precision, record)
     mismatches = {
         at: Mismatch(
             results[at].name, arrays[at].shape + (2,) * np.iscomplexobj(arrays[at]), precision
@@ -269,9 +280,7 @@ def _compared(
             derived = {
                 at: Values.within(wide(arrays[at]), bounds[at], precisions[at]) for at in results
             }
-            loose = any(
-                too_loose(precision.inputs, each.true, each.budget) for each in derived.values()
-            )
+            loose = any(too_loose(precision, each.true, each.budget) for each in derived.values())
             if not (loose and record.has(Kind.PRODUCT)):
                 for at, values in derived.items():
                     mismatches[at].add(values, None)

@@ -17,6 +17,7 @@ from ..oracle.number import Tier
 from ..oracle.pairs import Pair
 from ..oracle.plain import Plain
 from ..oracle.precise import Precise, precise
+from .approximate import for_outputs, for_steps
 
 # NumPy reduces a short last axis slowly, so such rows are laid out column by column.
 SHORT_ROW = 48
@@ -59,6 +60,11 @@ def unjudged(values: Array) -> Measure:
     got = as_table(values).astype(np.float64)
     zeros, column = np.zeros(got.shape), np.zeros((len(got), 1))
     return Measure(got, zeros, zeros, zeros, zeros, np.full(got.shape, np.inf), column > 0, column)
+
+
+def beyond(errors: Array, allowed: Array | float) -> Array:
+    """What is left of signed errors."""
+    return np.asarray(errors - np.clip(errors, -allowed, allowed))
 
 
 def widened(case: Case) -> Case:
@@ -112,6 +118,8 @@ class Expectation:
         if np.isnan(self.true.max() + self.budget.max()):  # the formula has no value there
             self.budget = np.where(np.isnan(self.true + self.budget), np.inf, self.budget)
             self.budget = np.where(np.isinf(self.true), claim.budget, self.budget)
+        if precision.accuracy:
+            self.budget = self.budget + precision.promised(self.true)
         self.special = rows.for_table(rows.found, self.true)
         if self.special.any():
             self.budget = rows.budget(self.true, self.budget)
@@ -142,9 +150,12 @@ class Expectation:
         return None if claim.terms is None else claim.terms.rough * claim.value.epsilon
 
     def measure(self, got: Array) -> Measure:
+        got = self.format.with_overflows(got, self.true)
         signed = self.claim.value.miss(got)
         error = np.abs(signed)
         used = error / self.budget
+        if self.precision.accuracy:
+            signed = beyond(signed, self.precision.promised(self.true))
         finite = np.isfinite(used.sum())
         if self.claim.shape:  # a NaN there is no verdict, but a NaN here must stay
             judged = True if finite and self.budget.max() < np.inf else used > 0
@@ -196,14 +207,17 @@ def expect(op: Op, precision: Precision, case: Case, tier: Tier) -> list[Expecta
     """One expectation for each of the op's outputs."""
     formula = op.expect
     assert isinstance(formula, Formula)
-    case = widened(case)
+    case, precisions = widened(case), [precision] * len(op.returns)
+    if precision.accuracy:
+        record = formula.record(op, precision, case)
+        precision, precisions = for_steps(precision, record), for_outputs(precision, record)
     claims = [
         each.as_result() for each in formula.bounds(op, Arithmetic(tier, precision), case.arrays)
     ]
     if check := formula.second_check(case):
         claims[0] = replace(claims[0], shape=check)
     rows = SpecialRows(op, case)
-    return [Expectation(claim, rows, precision) for claim in claims]
+    return [Expectation(claim, rows, own) for claim, own in zip(claims, precisions, strict=True)]
 
 
 def expect_exactly(

@@ -10,6 +10,7 @@ import numpy as np
 from ..budgets.precision import Precision
 from ..core.dtypes import Array, Format, count_runs, format_of, is_float
 from ..core.errors import RefusedError
+from ..core.settings import Settings
 from ..inputs.case import Case
 from ..ops.derived import Formula
 from ..ops.op import Op
@@ -46,6 +47,11 @@ class Judge:
     format: Format
     grade: str
     inside: str | None = None
+    accuracy: float | None = None
+
+    @classmethod
+    def of(cls, op: Op, format: Format, settings: Settings) -> "Judge":
+        return cls(op, format, settings.grade, settings.inside, settings.accuracy)
 
     def pieces(
         self,
@@ -92,9 +98,7 @@ class Judge:
             self._measure(piece, expected[precision], values, later) for precision, values in pairs
         ]
         for measure, pair in zip(measures, pairs, strict=True):
-            if too_loose(self.format, measure.true, measure.budget) and by_noise.multiplies(
-                pair[0]
-            ):
+            if too_loose(pair[0], measure.true, measure.budget) and by_noise.multiplies(pair[0]):
                 tighten(measure, self._joined(by_noise.measures(*pair, vets)))
         return measures
 
@@ -116,7 +120,7 @@ class Judge:
     def _precision(self, values: Sequence[Array]) -> Precision:
         floats = [format_of(value.dtype) for value in values if is_float(value)]
         returned = min(floats, key=lambda format: format.precision, default=self.format)
-        return Precision.of(self.format, self.grade, self.inside).returning(returned)
+        return Precision.of(self.format, self.grade, self.inside, self.accuracy).returning(returned)
 
     def _blocks(self, case: Case, depth: Depth) -> Sequence[slice | None]:
         # mpmath is quickest on everything at once, as it then sees each distinct value once.

@@ -33,6 +33,7 @@ class Mismatch:
     def __init__(self, name: str, shape: Shape, precision: Precision) -> None:
         self.name, self.shape, self.dtype = name, shape, precision.steps.name
         self.size = math.prod(shape)
+        self.explains = "and the accuracy explain" if precision.accuracy else "explains"
         self.wrong = self.free = self.hidden = 0  # counts of values
         self.worst = _Value()
         self.integers = False
@@ -87,7 +88,7 @@ class Mismatch:
         at = int(used.argmax())
         if used.flat[at] > self.worst.used:
             index = tuple(map(int, np.unravel_index(at + start, self.shape)))
-            tables = (values.got, values.true, values.budget)
+            tables = (values.got, values.true, np.asarray(values.budget + values.promised))
             self.worst = _Value(
                 float(used.flat[at]), index, *(float(each.flat[at]) for each in tables)
             )
@@ -102,7 +103,7 @@ class Mismatch:
         if self.integers:
             lines[0] += f"; no {self.dtype} rounding turns that choice."
         elif self.wrong:
-            lines[0] += f"; {self.dtype} rounding explains {worst.allowed:.2g}."
+            lines[0] += f"; {self.dtype} rounding {self.explains} {worst.allowed:.2g}."
         return "\n  ".join([*lines, *self._pattern()])
 
     def _pattern(self) -> list[str]:

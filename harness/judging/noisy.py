@@ -10,7 +10,7 @@ from ..budgets.bounded import Bounded
 from ..budgets.precision import Precision, underflow_allowance
 from ..core.dtypes import Array, floats_as
 from ..references.noise import Noise
-from .expectation import Expectation, SpecialRows, as_table
+from .expectation import Expectation, SpecialRows, as_table, beyond
 
 # A value fails if it is this many times further off than in the worst imagined kernel. After 48
 # of those, that is about ten standard deviations.
@@ -66,8 +66,11 @@ class Values:
         common_factor: bool,
         floor_units: int = 0,
     ) -> None:
-        self.got, self.true, self.tests_factor = got, true, common_factor
         output, steps = precision.output, precision.steps
+        got = output.with_overflows(got, true)
+        self.got, self.true, self.tests_factor = got, true, common_factor
+        # A float8 product can turn which key wins, and one such row would look like a factor.
+        self._loudest = MARGIN if precision.cuts_to_float8 else math.inf
         self.size, self.error = np.abs(true), np.asarray(got - true)
         self.free = np.zeros(true.shape, bool)  # where any result is right
         if not np.isfinite(self.error.sum()):
@@ -77,6 +80,9 @@ class Values:
         self._underflow = underflow_allowance(output)
         self.floor = np.asarray(self.size * self._least_share + self._underflow)
         self.budget, self.runs = self.floor, 0
+        self.promised: Array | float = precision.promised(true) if precision.accuracy else 0.0
+        if precision.accuracy:  # only what is beyond the promise counts as an error
+            self.error = beyond(self.error, self.promised)
         self._worst = np.zeros(true.shape)  # of the runs' errors
         self.unbounded: Array = np.zeros((), bool)  # where a run lost a finite value
         self._scale = self._signal = np.zeros(0)  # of each value, in the test of a factor
@@ -90,12 +96,13 @@ class Values:
         values = cls(got, claim.value.rough.reshape(got.shape), precision, common_factor=False)
         measure = Expectation(claim, SpecialRows(), precision).measure(as_table(got))
         budget, used = measure.budget.reshape(got.shape), measure.used.reshape(got.shape)
-        values.budget, values.runs = np.minimum(budget, LARGEST), 1
+        values.budget, values.runs = np.minimum(budget - values.promised, LARGEST), 1
         lost = np.isnan(got) & np.isfinite(values.true)
         values.excuse(np.isinf(budget) & ~lost)
         # A row-shape check may hold a value to less than its own budget.
         tighter = (used > 0) & np.isfinite(used)
         values.error = np.where(tighter, measure.error.reshape(got.shape), values.error)
+        values.promised = np.where(tighter, 0, values.promised)
         values.budget = np.where(tighter, values.error / used, values.budget)
         return values
 
@@ -133,7 +140,8 @@ class Values:
 
     def _common_factor(self, errors: Array) -> float:
         """By least squares, with each value weighed by its own noise."""
-        return _dot(errors.ravel() / self._scale, self._signal)
+        scaled = errors.ravel() / self._scale
+        return _dot(scaled.clip(-self._loudest, self._loudest, out=scaled), self._signal)
 
     def _noise(self) -> Array:
         """In a few runs, some value is always nearly right by chance. Like values show that."""

@@ -9,14 +9,16 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..budgets.precision import Precision
-from ..core.dtypes import FORMATS, Array, format_of, is_float
+from ..core.dtypes import FORMATS, LEVELS, Array, format_of, is_float
 from ..core.errors import UsageError
+from ..core.naming import dtype_name
 from ..core.settings import LONGEST_ROW, parse_settings
 from ..core.signatures import LEADING, Shape
-from ..implementations.outputs import WrongOutputError, as_array, read_outputs
+from ..implementations.outputs import WrongOutputError, as_array, dequantised, read_outputs
 from ..inputs.case import Case
 from ..ops import check_grade, op_named
 from ..ops.op import Op
+from ..ops.quantised import quantised
 from ..oracle.precise import Precise
 from .expectation import Measure, cancelled, expect_exactly
 from .judge import Judge
@@ -49,11 +51,17 @@ def judge(
     causal: bool = False,
     params: Mapping[str, Any] | None = None,
     inside: DTypeLike | None = None,
+    accuracy: float | None = None,
 ) -> Judgement:
     """Judge `got` as the result of `op` on `arguments`, at their dtype unless one is given."""
-    definition = op_named(op, params, causal)
-    settings = parse_settings({"grade": grade, "inside": inside})
+    settings = parse_settings({"grade": grade, "inside": inside, "accuracy": accuracy})
+    levels = (
+        LEVELS.get(dtype_name(arguments[0])) if arguments and "scale" in (params or ()) else None
+    )
+    definition = quantised(op, levels, params or {}) if levels else op_named(op, params, causal)
     check_grade(definition, settings.grade)
+    if levels:
+        got, dtype = dequantised(got, definition.params), levels.name
     case, given = _case(definition, arguments)
     format = format_of(case.arguments[0].dtype if dtype is None else dtype)
     if dtype is not None:
@@ -63,7 +71,7 @@ def judge(
         values = read_outputs(definition.signature, got, given)
     except WrongOutputError as error:
         raise UsageError(f"The kernel {error}.") from None
-    referee = Judge(definition, format, settings.grade, settings.inside)
+    referee = Judge.of(definition, format, settings)
     size = sum(value.size for value in values)
     ulps, used, start = np.empty(size), np.empty(size), 0
     far = 0
@@ -72,7 +80,7 @@ def judge(
         ulps[span].reshape(measure.used.shape)[...] = measure.ulps
         used[span].reshape(measure.used.shape)[...] = measure.used
         start = span.stop
-        far += _far_off(measure) if format != format.accumulator else 0
+        far += _far_off(measure) if format.dtype.itemsize == 2 else 0
     shape = values[0].shape if len(values) == 1 else (size,)
     # What float32 steps would also pass is as right as the dtype can show.
     tested = (

@@ -4,11 +4,13 @@ import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..core.dtypes import LEVELS
 from ..core.errors import UsageError, choose
 from ..core.settings import Settings
 from .op import OPS as OPS
 from .op import Op
 from .parameters import READERS
+from .quantised import quantised
 
 for _module in ("rows", "losses", "classifier", "attention", "merge"):
     importlib.import_module(f".{_module}", __name__)
@@ -31,6 +33,10 @@ def op_named(name: str, params: Mapping[str, Any] | None = None, causal: bool = 
 def ops_of(settings: Settings) -> dict[str, Op]:
     """The ops that the settings ask for, by name, with their gradients under `grad`."""
     named = [OPS[choose("op", name, OPS)] for name in settings.op]
+    if levels := next((LEVELS[each] for each in settings.dtype if each in LEVELS), None):
+        return with_gradients(
+            [quantised(op.name, levels, dict(settings.params)) for op in named], settings
+        )
     return with_gradients(_given(named, dict(settings.params), settings.causal), settings)
 
 

@@ -103,7 +103,9 @@ def _attention(
         return _with_a_stored_output(p @ v, scores, p)
 
     # A gradient keeps every step anyway, so pieces would not save it any memory.
-    step = queries if q.tracked else max(1, SCORES_AT_ONCE // (batch * query_heads * keys))
+    # And float8 operands are scaled as wholes.
+    whole = q.tracked or q.precision.operands
+    step = queries if whole else max(1, SCORES_AT_ONCE // (batch * query_heads * keys))
     pieces = [outputs(slice(start, start + step)) for start in range(0, queries, step)]
     result = f.concatenate(pieces, axis=-2).reshape((batch, query_heads, queries, v.shape[-1]))
     return result.swapaxes(1, 2) if layout == "bshd" else result

@@ -27,6 +27,8 @@ def restored(op: Op, arguments: Sequence[Stored], before: Sequence[Stored] = ())
                 raise ValueError(name)
     except (ValueError, KeyError):
         raise UsageError(f"A stored input is damaged: it does not fit {op.name}.") from None
+    if op.signature.by_rows and arrays["x"].dtype.kind in "iu":  # quantised levels
+        arrays["x"] = arrays["x"].astype(np.float32)
     layouts = zip(op.roles, (argument.layout for argument in arguments), strict=False)
     strides = {name: layout for name, layout in layouts if layout != op.roles[name].layout}
     return Case(op.roles, arrays, strides, restored(op, before) if before else None)

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..budgets.cores import Core, peak
 from ..budgets.precision import Precision
-from ..core.dtypes import FORMATS, Array, Format
+from ..core.dtypes import FORMATS, Array, Format, is_float
 from ..core.program import EXACT_KINDS, Kind, Program, Step, row_sums
 from ..core.records import REALISTIC
 from .scatter import Scatter, is_short
@@ -31,6 +31,9 @@ TIE_BREAK = 2.0**-45  # far below any rounding but float64's own
 # The error of a running float32 total shows beside a 16-bit rounding only past this many terms.
 LONG_FOR_16_BITS = 2**13
 QUICK_RUNS = 4  # most results pass within these, which spare what is slow and seldom matters
+# The share of operands that a run does not cut to float8. Beside one that underflows, another's
+# rounding would never show.
+LEFT_UNCUT = 0.25
 SHORT_PRODUCT = 32  # terms; up to here, a running total has no error worth finding
 
 
@@ -206,7 +209,15 @@ class Rounding:
                 if undefined.any()
                 else operands
             )
-        return self._result(step, operands, format, FUNCTION_LOSS)
+        result = self._result(step, operands, format, FUNCTION_LOSS)
+        return self._approximate(result) if step.name in ("exp", "exp2") else result
+
+    def _approximate(self, exponentials: Array) -> Array:
+        """A quarter of what --accuracy allows, as the limit is four times the noise."""
+        if not self.precision.cancels or not self.precision.accuracy:
+            return exponentials
+        errors = self.scatter.errors(exponentials.shape, 0) * (self.precision.accuracy / 4)
+        return np.asarray(exponentials * (1 + errors), exponentials.dtype)
 
     def composite(self, step: Step, operands: Sequence[Array], format: Format) -> Array:
         loss, pairs = _loss_of_sum(step.terms), zip(step.operands, operands, strict=True)
@@ -241,14 +252,31 @@ class Rounding:
             and self._sums_show(step.terms, format)
         ):
             moved[0] = moved[0] * self._kept_by_a_running_total(moved[0])
-        return self._result(step, moved, format, loss)
+        return self._result(step, list(map(self._cut, moved)), format, loss)
+
+    def _cut(self, x: Array) -> Array:
+        """To TF32, or to float8 under some scale that nearly fills its range."""
+        format = self.precision.operands
+        if not format or not is_float(x):
+            return x
+        if not format.is_a_byte:
+            bits = format.precision - LOUD_BITS * self.loud
+            # Hardware may cut the last bits off, which takes a unit off each value on average.
+            bias = self.random.choice((0, 1, 2)) * 2.0**-bits
+            return self.scatter(x * x.dtype.type(1 - bias), bits, format)
+        if self.loud:
+            return self.scatter(x.copy("K"), format.precision - LOUD_BITS, self.precision.sums)
+        if self.random.random() < LEFT_UNCUT:
+            return x
+        scale = format.largest * self.random.uniform(0.5, 1) / (np.abs(x).max() or 1)
+        return np.asarray(format.nearest(x * scale) / scale, x.dtype)
 
     def softmax(self, step: Step, operands: Sequence[Array], format: Format) -> Array:
         peaks = peak(operands[0])
         slip = self._through_a_logsumexp(step.operands[0], peaks)
         core = Core(
             work=lambda array: self._rounded(array, format),
-            exp=lambda exponents: self._fast(np.exp(exponents), format),
+            exp=lambda exponents: self._approximate(self._fast(np.exp(exponents), format)),
             shift=lambda logits: peaks,
             log=lambda total: self._off_near_zero(np.log(total)),
             total=lambda terms: self._total(terms, format) * slip,

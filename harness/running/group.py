@@ -53,7 +53,7 @@ def bench_for(task: Task, kernels: Kernels) -> Bench:
     return Bench(
         KernelRunner(kernel, spec.format),
         space,
-        Judge(op, spec.format, settings.grade, settings.inside),
+        Judge.of(op, spec.format, settings),
     )
 
 

@@ -23,6 +23,7 @@ VARIANTS = (
     "cflags",
     "params",
     "inside",
+    "accuracy",
     "reference",
     "like",
     "call",
@@ -125,7 +126,7 @@ class Task:
         spec, settings = self.spec, self.spec.settings
         file = [f"--inputs {os.path.basename(settings.inputs)}"] if settings.inputs else []
         name = baseline_name(self.name, settings)
-        narrow_products = spec.format != spec.format.accumulator and not spec.signature.by_rows
+        narrow_products = spec.format.dtype.itemsize == 2 and not spec.signature.by_rows
         by_noise = narrow_products or bool(settings.reference)
         return Known(name, spec.op, spec.dtype, (*settings.limits, *file), by_noise=by_noise)
 

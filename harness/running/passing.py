@@ -3,6 +3,7 @@
 The failures at hand choose the options, and then a whole search under them has to pass.
 """
 
+import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,7 @@ from .job import Task
 Search = Callable[[Task], tuple[bool, Hunt]]
 Options = tuple[str, ...]  # each as the command line takes it, such as "--max-abs 50"
 
+ACCURACIES = [f"{digit}e-{power}" for power in range(15, 1, -1) for digit in (1, 2, 5)]
 MOST_SEARCHES = 4
 LONG = 2**16  # logits in a row
 SLOW_SECONDS = 30.0  # a kernel that took longer is not worth a second search
@@ -129,13 +131,14 @@ class _Chooser:
             space = Space.of(op, format, settings, self.runner.kernel.traits)
         except UsageError:  # they do not go together
             return False
-        bench = Bench(self.runner, space, Judge(op, format, settings.grade, settings.inside))
+        bench = Bench(self.runner, space, Judge.of(op, format, settings))
         fair = (case for case in cases if not space.square or case.n <= LONGEST_SQUARE)
         return not any(bench.attempt(space.fit(case), fresh=False).faults for case in fair)
 
     def _tighter(self, options: Options, case: Case) -> Iterator[Options]:
         """Each with one option more, or one limit lower; the least restrictive first."""
         yield from ((*options, switch) for switch in self._switches() if switch not in options)
+        yield from self._accuracies(options, case)
         for flag, values in self._limits(case).items():
             others = tuple(each for each in options if not each.startswith(f"{flag} "))
             now = min((float(each.split()[1]) for each in set(options) - set(others)), default=None)
@@ -143,12 +146,27 @@ class _Chooser:
             if lower and self._passes(lower[-1], [case]):
                 yield from lower
 
+    def _accuracies(self, options: Options, case: Case) -> Iterator[Options]:
+        """For a kernel that is imprecise, and has not lost a step or a part of its range."""
+        imprecise = any(
+            each.kind == "inaccurate"
+            and (each.cause == "low-precision" or (each.ordinary and not each.cause))
+            for each in self.findings
+        )
+        others = tuple(each for each in options if not each.startswith("--accuracy "))
+        looser = [(*others, f"--accuracy {each}") for each in ACCURACIES]
+        if imprecise and self._passes(looser[-1], [case]):
+            yield looser[
+                bisect.bisect_left(looser, True, key=lambda each: self._passes(each, [case]))
+            ]
+
     def _switches(self) -> list[str]:
         removing = {trigger for each in self.findings for trigger in each.triggers}
         kinds, grade = {each.kind for each in self.findings}, self.task.spec.settings.grade
         wanted = {
             "--grade stable": grade == "accurate",
             "--grade fused": grade != "fused" and Trigger.OFFSET in removing,
+            "--inside tf32": any("TF32" in each.mistake for each in self.findings),
             "--square": Trigger.NOT_SQUARE in removing,
             "--in-place": "mutated-input" in kinds,
             "--no-nan": True,

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..baseline.observer import Observer
-from ..core.dtypes import FORMATS, is_float
+from ..core.dtypes import FORMATS, USUAL_DTYPES, is_float
 from ..core.errors import UnsupportedError
 from ..core.layouts import CONTIGUOUS
 from ..core.records import Cell, Group, Known, Overflow, Verdict, fault_text
@@ -145,7 +145,7 @@ def _untestable(task: Task, hunt: Hunt, kernels: Kernels) -> str | None:
     if misshapen:
         return f"it {message}. {call}"
     plain = [np.zeros_like(array) if is_float(array) else array for array in failure.case.arguments]
-    for name in FORMATS.keys() - {task.spec.dtype}:
+    for name in (each for each in USUAL_DTYPES if each != task.spec.dtype):
         arguments = [FORMATS[name].round(array) if is_float(array) else array for array in plain]
         with contextlib.suppress(UnsupportedError):
             other = kernels.open(replace(task.spec, dtype=name))

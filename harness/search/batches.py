@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..core.dtypes import Array
+from ..core.dtypes import Array, Format, Levels, wide
 from ..inputs.case import Case
 from ..inputs.draw import Draw
 from ..inputs.regimes import REGIMES
@@ -83,19 +83,29 @@ def ladder(space: Space) -> Iterator[Batch]:
 
 
 def every_value(space: Space, rng: np.random.Generator, height: int) -> Iterator[Batch]:
-    """Each finite value of a 16-bit dtype beside a 0, or as many as the limits leave room for."""
-    if space.format.dtype.itemsize != 2 or space.op.pooled or space.n.most < 2:
+    """Each finite 16-bit value beside a 0, or each pair of 8-bit ones; as the limits allow."""
+    pairs = _pairs(space.format)
+    if pairs is None or space.op.pooled or space.n.most < 2:
         return
-    values = np.arange(2**16, dtype=np.uint16).view(space.format.dtype).astype(np.float64)
-    values = values[np.abs(values) <= (space.max_abs or space.format.largest)]
+    pairs = pairs[np.abs(pairs).max(axis=1) <= (space.max_abs or np.finfo(float).max)]
     n = space.n.nearest(2)
     rows = space.rows.nearest(min(height, max(1, MOST_VALUE_ELEMENTS // n)))
     room = max(1, min(rows * MOST_VALUE_BATCHES, MOST_VALUE_ELEMENTS // n))
-    values = values[:: -(-len(values) // room)]
-    for start in range(0, len(values), rows):
-        x = np.zeros((rows, n))
-        x[:, 0] = np.resize(values[start : start + rows], rows)
-        yield Batch.of("every-value", complete(space, rng, x))
+    pairs = pairs[:: -(-len(pairs) // room) | 1]
+    for start in range(0, len(pairs), rows):
+        x = pairs[start : start + rows][np.arange(rows) % len(pairs[start : start + rows])]
+        yield Batch.of("every-value", complete(space, rng, x[:, np.arange(n).clip(max=1)]))
+
+
+def _pairs(format: Format) -> Array | None:
+    if isinstance(format, Levels):
+        values = np.arange(256.0) + format.lowest
+    elif (size := format.dtype.itemsize) <= 2:
+        values = wide(np.arange(256**size, dtype=f"u{size}").view(format.dtype))
+    else:
+        return None
+    seconds = values if len(values) == 256 else np.zeros(1)
+    return np.column_stack([values.repeat(len(seconds)), np.tile(seconds, len(values))])
 
 
 def special_rows(space: Space, rng: np.random.Generator, rows: int, n: int) -> Iterator[Batch]:

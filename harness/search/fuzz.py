@@ -23,7 +23,7 @@ BYTES_PER_EXAMPLE = 1024
 
 
 def fuzz(space: Space, rng: np.random.Generator) -> Iterator[Batch]:
-    op, dtype = space.op, space.format.name
+    op, dtype = space.op, space.format.dtype.name
     short_rows = strategies.short_rows(dtype, masks=space.masks)
     if op.logits:
         short = _examples(short_rows, SHORT_ROWS, rng)

@@ -123,11 +123,14 @@ class Hunt:
             return
         if self.watcher:
             self.watcher.failed(trial)
+        vetted = not self.failed_calls
         self.failed_calls.update(trial.faults.keys())
         for failure, _ in trial.failures():
             key = kept_as(failure)
             if key not in self.failures or failure.rank < self.failures[key].rank:
                 self.failures[key] = failure
+            if vetted:  # later failures are not, so no fluke among them may take this one's place
+                self.failures.setdefault((failure.kind, "", -1), failure)
         for kind in (kind for kind in trial.faults if kind in FATAL_KINDS):
             if trial.batch:
                 self.deaths[kind] += 1

@@ -18,7 +18,7 @@ CLEARLY_NARROW = 2.0
 class Inside:
     def __init__(self, judge: Judge) -> None:
         self.judge = replace(judge, inside="float32")
-        self.asked = judge.format.accumulator != judge.format and judge.inside is None
+        self.asked = judge.format.dtype.itemsize == 2 and judge.inside is None
         self.elements, self.used = 0, 0.0
         self.failure: Failure | None = None  # one that only a narrow step can explain
 

@@ -120,8 +120,8 @@ class Space:
         """The values that may make a row special, by regime."""
         allowed = {
             "nan": self.nan,
-            "plus-inf": self.nan and not self.max_abs,
-            "all-masked": self.masks,
+            "plus-inf": self.nan and not self.max_abs and not self.format.top,
+            "all-masked": self.masks and not self.format.top,
         }
         values = {"nan": np.nan, "plus-inf": np.inf, "all-masked": -np.inf}
         return {name: value for name, value in values.items() if allowed[name]}

@@ -104,8 +104,9 @@ def _wrap_torch(spec: Spec, native: Function) -> Binding:
         return result
 
     convert = "torch.from_numpy(a)"
-    if spec.dtype == "bfloat16":
-        convert += " if a.itemsize != 2 else torch.from_numpy(a.view('i2')).view(torch.bfloat16)"
+    if spec.format.precision <= 8:
+        raw = f"torch.from_numpy(a.view('i{spec.format.dtype.itemsize}')).view(torch.{spec.dtype})"
+        convert = f"{raw} if a.dtype.name == {spec.dtype!r} else {convert}"
     lines = [f"torch.cuda.set_device({device!r})"] if numbered_gpu else []
     if device != "cpu":
         lines.append(_MOVE.format(device=device))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ...core.dtypes import LEVELS
 from ...core.errors import UnsupportedError, require
 from ...core.signatures import Signature
 from ..kernel import Binding, Spec
@@ -48,6 +49,8 @@ LIBRARIES = (*_CALLS, "onnxruntime")
 
 def bind(spec: Spec, library: str) -> Binding:
     require(library, library)
+    if spec.dtype in LEVELS:
+        return _quantised(spec, library)
     if library == "onnxruntime":
         _refuse(library, spec.signature.params)
         return onnx_models.bind_operator(spec)
@@ -59,8 +62,8 @@ def bind(spec: Spec, library: str) -> Binding:
         expression = _ATTENTION[library](called)
     else:
         raise UnsupportedError(f"{library} has no {spec.op}")
-    if not autograd and spec.dtype == "bfloat16":
-        raise UnsupportedError(f"{library} has no bfloat16")
+    if not autograd and spec.format.precision <= 8:
+        raise UnsupportedError(f"{library} has no {spec.dtype}")
     imports = [f"import {library}" if autograd else "import scipy.special"]
     if "causal_lower_right" in expression:
         imports.append("from torch.nn.attention.bias import causal_lower_right")
@@ -72,6 +75,19 @@ def bind(spec: Spec, library: str) -> Binding:
         setup="\n".join(imports),
         decorator=_JAX_DECORATORS if library == "jax" else "",
     )
+
+
+def _quantised(spec: Spec, library: str) -> Binding:
+    if spec.op != "softmax" or library not in ("torch", "onnxruntime"):
+        raise UnsupportedError(f"{library} has no {spec.op} in {spec.dtype}")
+    if library == "onnxruntime":
+        return onnx_models.bind_quantised(spec)
+    call = (
+        "torch.ops.quantized.softmax(torch._make_per_tensor_quantized_tensor(x, {scale}, "
+        "{zero_point}), {axis}, {out_scale}, {out_zero_point})"
+    )
+    expression = call.format(axis=spec.settings.axis, **spec.signature.params)
+    return bind_expression(spec, "torch", expression, gradient=False, setup="import torch")
 
 
 def _refuse(library: str, params: Mapping[str, Any]) -> None:

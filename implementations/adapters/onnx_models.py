@@ -77,6 +77,24 @@ def bind_operator(spec: Spec) -> Binding:
         f'<ir_version: 8, opset_import: ["" : 13]> model ({inputs}) => ({element}{shape} y) '
         f"{{ y = {node.format(axis=spec.settings.axis)} }}"
     )
+    return _bind_text(spec, text)
+
+
+def bind_quantised(spec: Spec) -> Binding:
+    require("onnx", "onnxruntime")
+    text = (
+        '<ir_version: 8, opset_import: ["" : 13, "com.microsoft" : 1]> '
+        "model ({dtype}[a, b] x) => ({dtype}[a, b] y) <float s = {{{scale!r}}}, "
+        "{dtype} z = {{{zero_point}}}, float os = {{{out_scale!r}}}, "
+        "{dtype} oz = {{{out_zero_point}}}> "
+        "{{ y = com.microsoft.QLinearSoftmax <axis = {axis}, opset = 13> (x, s, z, os, oz) }}"
+    )
+    return _bind_text(
+        spec, text.format(dtype=spec.dtype, axis=spec.settings.axis, **spec.signature.params)
+    )
+
+
+def _bind_text(spec: Spec, text: str) -> Binding:
     model = f"onnx.parser.parse_model({text!r}).SerializeToString()"
     try:
         setup, session = _open(spec, model, "onnx.parser, onnxruntime", whole=True)
@@ -84,7 +102,7 @@ def bind_operator(spec: Spec) -> Binding:
         raise
     except Exception as error:
         raise UnsupportedError(describe(error)) from None
-    feed = ", ".join(f"{name!r}: {name}" for name in names)
+    feed = ", ".join(f"{name!r}: {name}" for name in spec.signature.arguments)
     return _bind(spec, f"session.run(None, {{{feed}}})[0]", setup, session)
 
 

@@ -6,8 +6,8 @@ from ...core.dtypes import Floats
 
 
 def widen(x: Floats) -> Floats:
-    """float32 for the half types."""
-    return x.astype(np.float32) if x.itemsize == 2 else x
+    """float32 for narrower types."""
+    return x.astype(np.float32) if x.itemsize <= 2 else x
 
 
 def row_max(x: Floats) -> Floats:

@@ -6,12 +6,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from zoo import kernels
-from zoo.softmax_source import MAXIMUM, SOFTMAX
 
 import softfuzz
 from softfuzz.core.settings import Settings
 from softfuzz.running.job import baseline_name
+from zoo import kernels
+from zoo.softmax_source import MAXIMUM, SOFTMAX
 
 
 def check(*variants, name="mine", **options):

@@ -7,7 +7,6 @@ import flint
 import numpy as np
 import pytest
 import torch
-from zoo import attention_kernels, fused_kernels
 
 from softfuzz import formula as f
 from softfuzz.budgets.bounded import Arithmetic
@@ -19,6 +18,7 @@ from softfuzz.ops import op_named
 from softfuzz.oracle.pairs import Pair
 from softfuzz.oracle.plain import Plain
 from softfuzz.oracle.precise import precise
+from zoo import attention_kernels, fused_kernels
 
 U = 2.0**-24
 TIERS = {"float64": Plain, "double-double": Pair, "mpmath": precise(128)}

@@ -7,9 +7,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from typer.testing import CliRunner
-from zoo.softmax_source import SOFTMAX
 
 from softfuzz.cli.main import app
+from zoo.softmax_source import SOFTMAX
 
 
 def results(output, name):

@@ -5,12 +5,12 @@ import math
 
 import numpy as np
 import pytest
-from zoo import fused_kernels, kernels
 
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
 from softfuzz.core.records import Interrupted
 from softfuzz.diagnosis.triggers import Trigger
+from zoo import fused_kernels, kernels
 
 SOFTMAX = kernels.Textbook().kernel("softmax")
 LOG_SOFTMAX = kernels.Textbook().kernel("log_softmax")

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import pytest
 import torch
-from zoo.reported_faults import FAULTS, local, local_attention
 
 import softfuzz
+from zoo.reported_faults import FAULTS, local, local_attention
 
 SAMPLE = (
     *("capped logits in bfloat16", "no derivative of the cap", "gradient in ignored rows"),

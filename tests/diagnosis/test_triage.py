@@ -3,9 +3,9 @@ import math
 
 import numpy as np
 import pytest
-from zoo import kernels
 
 import softfuzz
+from zoo import kernels
 
 SOFTMAX = kernels.Textbook().kernel("softmax")
 # One cell of each mutant, and up to three mutants of a cause; benchmarks/diagnosis.py runs all.

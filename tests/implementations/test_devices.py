@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from zoo import attention_kernels, kernels
-from zoo.softmax_source import MAXIMUM, SOFTMAX
 
 import softfuzz
 from softfuzz.core.errors import UnsupportedError
 from softfuzz.implementations import isolation
 from softfuzz.inputs.files import read_logits
+from zoo import attention_kernels, kernels
+from zoo.softmax_source import MAXIMUM, SOFTMAX
 
 SOUND = kernels.Textbook().kernel("softmax")
 QUICK = {"dtype": "float32", "quick": True, "max_n": 9}

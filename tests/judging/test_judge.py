@@ -3,11 +3,11 @@ import math
 import numpy as np
 import pytest
 from hypothesis import given
-from zoo import kernels
 
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
 from softfuzz.implementations.builtin import accurate, stable
+from zoo import kernels
 
 INF, NAN = math.inf, math.nan
 

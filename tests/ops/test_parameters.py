@@ -8,7 +8,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from zoo import attention_kernels, fused_kernels, gpu_kernels, kernels
 
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
@@ -19,6 +18,7 @@ from softfuzz.ops import OPS
 from softfuzz.running.group import SWEEP_SEED, bench_for
 from softfuzz.running.job import Task, ops_for
 from softfuzz.search.sweep import sweep
+from zoo import attention_kernels, fused_kernels, gpu_kernels, kernels
 
 HALF_TYPES = ("float16", "bfloat16")
 # These need more rows or keys than --quick sends.

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from zoo import kernels
 
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
@@ -18,6 +17,7 @@ from softfuzz.inputs.draw import Draw
 from softfuzz.judging.judge import Judge
 from softfuzz.ops import OPS
 from softfuzz.oracle.precise import to_float
+from zoo import kernels
 
 INF = math.inf
 

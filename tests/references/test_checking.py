@@ -11,7 +11,6 @@ import pytest
 import scipy.special
 import torch
 import torch.nn.functional as F
-from zoo.reference_pairs import PAIRS
 
 import softfuzz
 from softfuzz import UsageError
@@ -21,6 +20,7 @@ from softfuzz.implementations.isolation import Kernels
 from softfuzz.reports.storage import read_run
 from softfuzz.running.job import ops_for
 from softfuzz.running.replay import replay
+from zoo.reference_pairs import PAIRS
 
 SMALL = {"dtype": "float32", "max_n": 9, "max_rows": 33}
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+
+import softfuzz
 from zoo import kernels
 from zoo.plain_references import reference_of
 from zoo.sound_pairs import SOUND
-
-import softfuzz
 
 SLIGHTLY = {"float32": 1.0002, "float16": 1.02, "bfloat16": 1.1}
 SAMPLED = [

@@ -11,7 +11,6 @@ import pytest
 import scipy.special
 import torch
 import torch.nn.functional as F
-from zoo.reference_pairs import PAIRS
 
 import softfuzz
 from softfuzz import UsageError
@@ -19,6 +18,7 @@ from softfuzz import formula as f
 from softfuzz.core.program import Program
 from softfuzz.references import pieces, torch_recorder
 from softfuzz.references.reference import Reference
+from zoo.reference_pairs import PAIRS
 
 X = torch.randn(4, 7, generator=torch.Generator().manual_seed(0))
 LABELS = torch.tensor([6, 0, 2, 2])

@@ -3,10 +3,10 @@
 import shlex
 
 import pytest
-from zoo.softmax_source import SOFTMAX
 
 import softfuzz
 from softfuzz.reports.interface import Interface
+from zoo.softmax_source import SOFTMAX
 
 
 def test_a_finding_says_what_on_what_for_whom_why_and_what_to_do(cli):

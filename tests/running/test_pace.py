@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 import pytest
-from zoo import kernels
 
 import softfuzz
 from softfuzz.core.records import Interrupted
+from zoo import kernels
 
 SOFTMAX = kernels.Textbook().kernel("softmax")
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from zoo import kernels
-from zoo.command_lines import keywords
 
 import softfuzz
+from zoo import kernels
+from zoo.command_lines import keywords
 
 SOFTMAX = kernels.Textbook().kernel("softmax")
 SMALL = {"dtype": "float32", "max_n": 9, "max_rows": 2}

@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import scipy.special
-from zoo import kernels
-from zoo.softmax_source import MAXIMUM, SOFTMAX
 
 import softfuzz
+from zoo import kernels
+from zoo.softmax_source import MAXIMUM, SOFTMAX
 
 SOUND = kernels.Textbook().kernel("softmax")
 QUICK = {"dtype": "float32", "quick": True, "max_n": 33}

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from zoo import tiny_models
 
 import softfuzz
+from zoo import tiny_models
 
 
 class Applying(nn.Module):

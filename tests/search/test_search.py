@@ -6,10 +6,10 @@ from dataclasses import replace
 import hypothesis
 import numpy as np
 import pytest
-from zoo import kernels
 
 import softfuzz
 from softfuzz.oracle.plain import Plain
+from zoo import kernels
 
 SOFTMAX = kernels.Textbook().kernel("softmax")
 
