@@ -18,7 +18,15 @@ from .core.dtypes import USUAL_DTYPES
 from .core.errors import UsageError
 from .core.keywords import Targets, taking, taking_for_several
 from .core.records import Cell, Finding, Run
-from .core.settings import CHECK_DTYPES, CheckOptions, CompareOptions, parse_jobs, parse_settings
+from .core.settings import (
+    CHECK_DTYPES,
+    CheckOptions,
+    CompareOptions,
+    parse_bench,
+    parse_jobs,
+    parse_settings,
+)
+from .core.signatures import Shape
 from .implementations.builtin import builtins_for
 from .implementations.isolation import Kernels
 from .implementations.kernel import Target
@@ -122,7 +130,12 @@ def assert_stable(target: Target, **options: Any) -> None:
 
 @taking_for_several(CompareOptions)
 def compare(
-    targets: Targets = None, *, out: File | None = None, jobs: int = 1, **options: Any
+    targets: Targets = None,
+    *,
+    out: File | None = None,
+    jobs: int = 1,
+    bench: object = None,
+    **options: Any,
 ) -> Report:
     """Run several kernels on the same inputs; by default, the built-ins."""
     settings = parse_settings(options)
@@ -138,7 +151,7 @@ def compare(
     if not targets:
         raise UsageError("There is nothing to compare: the list of targets is empty.")
     listed = [Job(str(name), target, settings) for name, target in targets.items()]
-    return Report(_run(listed, USUAL_DTYPES, jobs, out))
+    return Report(_run(listed, USUAL_DTYPES, jobs, out, bench=parse_bench(bench)))
 
 
 def _run(
@@ -148,11 +161,14 @@ def _run(
     out: File | None,
     baseline: File | None = None,
     known: Baseline | None = None,
+    bench: Shape | None = None,
 ) -> Run:
     check_outputs(out=out, baseline=baseline, reads=[job.settings.inputs for job in jobs])
     # A kernel may change directory, and files must still go where they were named.
     with Kernels(isolate=False) as kernels, contextlib.chdir(os.getcwd()):
-        run = run_jobs(jobs, kernels, dtypes, workers=parse_jobs(workers), baseline=known)
+        run = run_jobs(
+            jobs, kernels, dtypes, workers=parse_jobs(workers), baseline=known, bench=bench
+        )
     if out is not None:
         Report(run).write(out)
     if any(finding.file for cell in run.cells for finding in cell.findings):

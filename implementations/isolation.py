@@ -28,10 +28,12 @@ def _load(spec: Spec) -> Traits:
     return _loaded[spec].traits
 
 
-def _call(spec: Spec, arguments: Sequence[Array], layouts: Sequence[str]) -> tuple[Outcome, str]:
+def _call(
+    spec: Spec, arguments: Sequence[Array], layouts: Sequence[str], span: float
+) -> tuple[Outcome, str]:
     """With the kernel's source, which changes once a call has shown its framework."""
     kernel = _loaded[spec]
-    return kernel(arguments, layouts), kernel.traits.source
+    return kernel(arguments, layouts, span), kernel.traits.source
 
 
 class Host:
@@ -87,18 +89,21 @@ class IsolatedKernel:
         self.kernels = kernels
         self._warming_seconds: float | None = None  # that its first call took
 
-    def __call__(self, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
+    def __call__(
+        self, arguments: Sequence[Array], layouts: Sequence[str], span: float = 0
+    ) -> Outcome:
         spec, host = self.spec, self.host
         fresh = host.make_ready(spec)
         # A first call may build the kernel, and after a restart may do so again.
         first, start = self._warming_seconds is None, time.monotonic()
-        patience = spec.settings.timeout + (2 * (self._warming_seconds or 0) if fresh else 0)
+        patience = spec.settings.timeout * (3 if span else 1)
+        patience += 2 * (self._warming_seconds or 0) if fresh else 0
         patience = max(patience, LOADING_SECONDS) if first else patience
         timeout = min(patience, self.kernels.deadline - start)
         if timeout <= 0:
             raise OutOfTimeError
         try:
-            outcome, source = host.child.run(_call, spec, arguments, layouts, timeout=timeout)
+            outcome, source = host.child.run(_call, spec, arguments, layouts, span, timeout=timeout)
         except ChildError as error:
             host.stop()
             if error.kind == "timeout" and timeout < patience:
@@ -129,6 +134,7 @@ class Kernels(contextlib.AbstractContextManager["Kernels"]):
         self._hosts: dict[Target, Host] = {}
         self._running: list[Host] = []
         self._opened: dict[Spec, Kernel] = {}
+        self._local: dict[int, tuple[Spec, Kernel]] = {}
 
     def prepare(self, target: Target, *modules: str) -> None:
         """Start the target's process if there is room, so that it warms up while we do."""
@@ -139,7 +145,10 @@ class Kernels(contextlib.AbstractContextManager["Kernels"]):
     def open(self, spec: Spec) -> Kernel:
         host = self._host(spec.target)
         if host is None:
-            return load(spec)
+            # Equal specs may hold different functions of one name, so only the same one shares.
+            if id(spec) not in self._local:
+                self._local[id(spec)] = spec, load(spec)
+            return self._local[id(spec)][1]
         if spec not in self._opened:
             self._opened[spec] = IsolatedKernel(spec, host, self)
         return self._opened[spec]

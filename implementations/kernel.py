@@ -4,7 +4,7 @@ import dis
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..core.naming import Target as Target
 from ..core.settings import Settings
 from ..core.signatures import Signature
 from .outputs import WrongOutputError, WrongShapeError, dequantised, read_outputs
+from .stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Binding:
 
     function: Callable[..., Any]
     traits: Traits
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)  # it goes through this to the kernel
 
 
 @dataclass(frozen=True)
@@ -62,14 +64,18 @@ class Outcome:
     mutated: tuple[str, ...] = ()  # the names of the arguments that were overwritten
     meant: bool = False  # the exception looks like a check of the input, and not like a slip
     misshapen: bool = False  # the wrong output was not even of the op's shape
+    seconds: float = math.nan  # for one call, if it was timed
 
 
 class Kernel(Protocol):
     traits: Traits
 
-    def __call__(self, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
+    def __call__(
+        self, arguments: Sequence[Array], layouts: Sequence[str], span: float = 0
+    ) -> Outcome:
         """Arguments and results go by rows, whichever axis the kernel reduces.
 
+        With a `span`, the call is repeated for about that many seconds, and timed.
         Raises UnsupportedError if the code that was named cannot be run, at any call.
         """
 
@@ -100,6 +106,7 @@ class LocalKernel:
 
     def __init__(self, spec: Spec, binding: Binding) -> None:
         self.spec, self.function, self.traits = spec, binding.function, binding.traits
+        self.stopwatch = binding.stopwatch
         if spec.dtype in LEVELS:
             source = _DEQUANTISING.format(**spec.signature.params)
             self.traits = replace(self.traits, source=f"{self.traits.source}\n{source}")
@@ -107,13 +114,16 @@ class LocalKernel:
             n = shape[spec.settings.axis]
             self.traits = replace(self.traits, rows=math.prod(shape) // n, n=n)
 
-    def __call__(self, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
+    def __call__(
+        self, arguments: Sequence[Array], layouts: Sequence[str], span: float = 0
+    ) -> Outcome:
         signature, axis = self.spec.signature, self.spec.settings.axis
         if is_quantised := self.spec.dtype in LEVELS:
             arguments = [array.astype(self.spec.dtype) for array in arguments]
         pairs = zip(arguments, layouts, strict=True)
         axis = axis if signature.by_rows else -1
         copies = [arrange(*pair, axis, signature.shape) for pair in pairs]
+        self.stopwatch.span = span
         try:
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 result = self.function(*copies)
@@ -136,7 +146,9 @@ class LocalKernel:
             for name, given, copy in zip(signature.arguments, arguments, copies, strict=True)
             if not np.array_equal(bits(folded(given, axis, signature.shape)), bits(copy))
         )
-        return Outcome(values, mutated=mutated)
+        return Outcome(
+            values, mutated=mutated, seconds=self.stopwatch.seconds if span else math.nan
+        )
 
     def restart(self) -> bool:
         return False

@@ -8,16 +8,18 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..core.dtypes import LEVELS
-from ..core.errors import InapplicableError, UnsupportedError, UsageError, choose, describe
+from ..core.errors import InapplicableError, UnsupportedError, UsageError, choose, describe, require
 from ..core.naming import name_of as name_of
 from ..core.naming import target_of as target_of
 from . import builtin, neighbours
 from .adapters import functions, libraries, native, onnx_models
 from .kernel import Kernel, LocalKernel, Spec, Target
+from .task_models import Task
 
 # The function may be in a namespace, and --call makes its name needless.
 _NATIVE = re.compile(rf"(.+(?:{'|'.join(map(re.escape, native.SUFFIXES))}))(?::(.*))?")
@@ -26,6 +28,8 @@ _NATIVE = re.compile(rf"(.+(?:{'|'.join(map(re.escape, native.SUFFIXES))}))(?::(
 def load(spec: Spec) -> Kernel:
     """Raises UsageError for a bad target, and UnsupportedError if it lacks this op or dtype."""
     target = spec.target
+    if spec.settings.task:
+        return _load_solution(spec, load_task(spec.settings.task))
     if not isinstance(target, str):
         return functions.load(spec, target, _import_line(target_of(target)))
     if spec.signature.weights and (":" not in target or declares_dtypes(target)):
@@ -57,6 +61,33 @@ def load(spec: Spec) -> Kernel:
         return functions.load(spec, function, setup)
     folder = Path(place).resolve().parent
     return functions.load(spec, function, setup, lambda: neighbours.return_to(folder))
+
+
+def load_task(path: str) -> Task:
+    if Path(path).is_dir():
+        raise UsageError(f"{path} is a folder. Only `softfuzz check` takes a folder of tasks.")
+    require("torch", "torch")
+    return Task.of(path, _module(_file(path)))
+
+
+def _load_solution(spec: Spec, task: Task) -> Kernel:
+    target = spec.target
+    if isinstance(target, str) and target.endswith(".py"):
+        alone = os.path.samefile(_file(target), task.path)
+        target += ":Model" if alone and not hasattr(_module(target), "ModelNew") else ":ModelNew"
+    function = load_function(target) if isinstance(target, str) else target
+    setup = _import_line(target_of(target))
+    if inspect.isclass(function):
+        function, making = task.build(function, spec.settings, spec.settings.device or "cpu")
+        setup += f"\n{making}"
+    elif hasattr(function, "parameters") and list(function.parameters()):
+        raise UsageError("Under --task, pass the module's class, so that it gets the same weights.")
+    # A task's arrays are contiguous, so its solutions may count on that.
+    kernel = functions.load(
+        replace(spec, settings=replace(spec.settings, framework="torch")), function, setup
+    )
+    kernel.traits = replace(kernel.traits, strided=False)
+    return kernel
 
 
 def _takes_any_shape(spec: Spec, target: str) -> bool:
@@ -101,22 +132,25 @@ def _file(path: str) -> str:
     return path
 
 
-def _function(place: str, name: str) -> Callable[..., Any]:
+def _module(place: str) -> Any:
     if place.endswith(".py"):
         _file(place)
     try:
         if place.endswith(".py"):
-            found = _import_file(Path(place).resolve(), os.stat(place).st_mtime_ns)
-        else:
-            if os.getcwd() not in sys.path:
-                sys.path.insert(0, os.getcwd())
-            found = importlib.import_module(place)
+            return _import_file(Path(place).resolve(), os.stat(place).st_mtime_ns)
+        if os.getcwd() not in sys.path:
+            sys.path.insert(0, os.getcwd())
+        return importlib.import_module(place)
     except (Exception, SystemExit) as error:
         missing = error.name if isinstance(error, ModuleNotFoundError) else None
         hint = (
             f" Install it with `pip install {missing}`." if missing in libraries.LIBRARIES else ""
         )
         raise UsageError(f"Cannot import {place}: {describe(error)}.{hint}") from None
+
+
+def _function(place: str, name: str) -> Callable[..., Any]:
+    found = _module(place)
     for part in name.split("."):
         if not hasattr(found, part):
             public = (key for key, value in inspect.getmembers_static(found) if callable(value))

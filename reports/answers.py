@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator
 
-from ..core.records import Cell, Finding
+from ..core.records import Cell, Finding, Run
 from .finding_lines import REAL
 from .text import number
 
@@ -64,6 +64,27 @@ def realistic_error(cell: Cell) -> str:
     if any(each.kind in UNANSWERED for each in cell.findings):
         return f"{error_text(max(measured))}, where it answers"
     return error_text(max(measured))
+
+
+def pace(cell: Cell) -> tuple[str, str]:
+    """Its time in microseconds, with the spread; and its speed, with a star if it is unbeaten."""
+    if not (timing := cell.timing):
+        return "-", "-  "
+    spread = (timing.high_us - timing.low_us) / 2 / timing.median_us
+    time = number(timing.median_us) if timing.median_us < 100 else f"{timing.median_us:.0f}"
+    return f"{time} ±{spread:.0%}", f"{timing.speed:.2f} {'*' if timing.unbeaten else ' '}"
+
+
+def legend(run: Run) -> str:
+    text = f"The realistic error is the largest absolute one for logits {REAL}."
+    shapes = dict.fromkeys(cell.timing.shape for cell in run.cells if cell.timing)
+    if not shapes:
+        return text
+    return (
+        f"{text} Times are medians, on {' or '.join(f'{rows} rows of {n}' for rows, n in shapes)}. "
+        "Speed is a share of the fastest in that dtype. A * marks a kernel that no other beats on "
+        "both."
+    )
 
 
 def error_text(error: float) -> str:

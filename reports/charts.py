@@ -45,6 +45,8 @@ class Series:
     dots: list[Point] = field(default_factory=list)
     crosses: list[Point] = field(default_factory=list)  # NaN or an infinity
     marks: list[tuple[float, str]] = field(default_factory=list)  # labelled vertical lines
+    point: Point | None = None  # a large dot, with the series' name
+    filled: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,28 @@ def by_regime(cells: Sequence[Cell]) -> Chart:
         series,
         x(1),
     )
+
+
+def by_time(cells: Sequence[Cell]) -> Chart:
+    """Error against time. A kernel that no other beats on both has a filled dot."""
+    timed = [(at, cell, cell.timing) for at, cell in enumerate(cells) if cell.timing]
+    x = _around([timing.median_us for _, _, timing in timed], 58, WIDTH - RIGHT)
+    y = _around([cell.realistic_error or 0 for _, cell, _ in timed], HEIGHT - BOTTOM, TOP)
+    series = []
+    for at, cell, timing in timed:
+        error = math.inf if cell.realistic_error is None else cell.realistic_error
+        height, name = y(error), cell.implementation
+        spread = [(x(timing.low_us), height), (x(timing.high_us), height)]
+        point = x(timing.median_us), height
+        name += " (NaN or inf)" * (error == math.inf)
+        series.append(Series(name, colour(at), spread, point=point, filled=timing.unbeaten))
+    ticks = x.ticks, y.ticks
+    return Chart("time for one call, µs", "error on realistic logits", 58, HEIGHT, *ticks, series)
+
+
+def _around(values: Sequence[float], start: float, end: float) -> Scale:
+    powers = [math.log10(each) for each in values if 0 < each < math.inf] or [0]
+    return Scale(math.floor(min(powers) - 0.05), math.ceil(max(powers) + 0.05), start, end)
 
 
 def error_by_site(cells: Sequence[Cell]) -> Chart:

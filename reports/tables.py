@@ -19,8 +19,9 @@ _STATISTICS = tuple(field.name for field in fields(Statistics))
 _FINDING = ("got", "expected", "allowed", "budget_used", "worst_budget_used", "onset")
 _BLAME = ("mistake", "step", "line")
 _REACH = ("magnitude_onset", "realistic_error")
+_TIME = ("time_us", "speed")
 _NULLABLE = dict.fromkeys(("length_onset", "onset"), "Int64") | dict.fromkeys(
-    ("overflow_onset", "underflow_onset", *_REACH, *_FINDING[:-1]), "float64"
+    ("overflow_onset", "underflow_onset", *_REACH, *_TIME, *_FINDING[:-1]), "float64"
 )
 
 
@@ -73,6 +74,8 @@ def _summary(cell: Cell) -> list[tuple[Any, ...]]:
         cell.inside,
         cell.realistic_error,
         cell.passes_with,
+        cell.timing and cell.timing.median_us,
+        cell.timing and cell.timing.speed,
     )
     return [(cell.verdict, *vars(cell.statistics).values(), cell.seconds, *notes)]
 
@@ -90,6 +93,7 @@ TABLES = {
             "inside",
             "realistic_error",
             "passes_with",
+            *_TIME,
         ),
         _summary,
     ),

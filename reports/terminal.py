@@ -1,7 +1,7 @@
 """A comparison, in 80 columns."""
 
 from ..core.records import Cell, Run
-from . import grouping, messages
+from . import answers, grouping, messages
 from .finding_lines import finding_lines, title
 from .text import number, table, wrapped
 
@@ -13,7 +13,7 @@ def comparison_lines(run: Run) -> list[str]:
     lines: list[str] = []
     for op in dict.fromkeys(cell.op for cell in run.cells):
         cells = [cell for cell in run.cells if cell.op == op]
-        heads = (op, "dtype", "verdict", "max ULP", "median", "budget", "non-finite rows")
+        heads = (op, "dtype", "verdict", "max ULP", "realistic error", "time, µs", "speed")
         lines += table(heads, [_summary(cell) for cell in cells], left=3)
         if onsets := [row for row in map(_onsets, cells) if set(row[2:]) != {"-"}]:
             lines += table(("onsets", "dtype", "overflow", "underflow", "length"), onsets, left=2)
@@ -32,15 +32,15 @@ def comparison_lines(run: Run) -> list[str]:
     return [
         *lines,
         *(closing if lines[-1] else closing[1:]),  # which starts with an empty line
-        "Maxima are sampled, so they are lower bounds.",
+        *wrapped(
+            f"{answers.legend(run)} Maxima are sampled, so they are lower bounds.", hanging=""
+        ),
     ]
 
 
 def _summary(cell: Cell) -> tuple[str, ...]:
-    found = cell.statistics
-    figures = map(number, (found.max_ulp, found.median_ulp, found.budget_used))
-    rows = f"{found.nonfinite_rows} of {found.rows}" if found.rows else "-"
-    return (cell.implementation, cell.dtype, cell.verdict, *figures, rows)
+    errors = number(cell.statistics.max_ulp), number(cell.realistic_error, 2)
+    return (cell.implementation, cell.dtype, cell.verdict, *errors, *answers.pace(cell))
 
 
 def _onsets(cell: Cell) -> tuple[str, ...]:

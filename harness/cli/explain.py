@@ -16,7 +16,7 @@ from ..judging.public import exact
 from ..oracle.precise import to_float
 from ..reports.text import printable, wrapped
 from ..running.group import bench_for
-from ..running.job import Task, ops_for
+from ..running.job import Plan, ops_for
 from ..search.trial import Trial
 from .console import show
 
@@ -47,8 +47,8 @@ def explain(row: str, targets: Sequence[str], options: dict[str, Any]) -> int:
                 for target in targets or builtins_for([op.name]):
                     lines += ["", printable(target)]
                     try:
-                        task = Task.of(target, target, op.name, format.name, settings)
-                        bench = bench_for(task, kernels)
+                        plan = Plan.of(target, target, op.name, format.name, settings)
+                        bench = bench_for(plan, kernels)
                     except UnsupportedError as error:
                         lines += wrapped(f"untested: {error}", "  ")
                         continue

@@ -39,6 +39,6 @@ def listing() -> str:
             parts = wrapped(joined, f"  {name:{width}}  ", " " * (width + 4))
             lines += [part.replace(_SPACE, " ") for part in parts]
         lines.append("")
-    return "\n".join(
-        [*lines, f"libraries  {', '.join(LIBRARIES)}", f"dtypes     {', '.join(DTYPES)}"]
-    )
+    for title, names in {"libraries  ": LIBRARIES, "dtypes     ": DTYPES}.items():
+        lines += wrapped(", ".join(names), title, " " * len(title))
+    return "\n".join(lines)

@@ -13,7 +13,16 @@ import typer
 from .. import __version__
 from ..core.errors import SoftfuzzError
 from ..core.readers import SWITCH, TEXT
-from ..core.settings import FILES, WHAT, CheckOptions, CompareOptions, Option, flag, options_of
+from ..core.settings import (
+    FILES,
+    WHAT,
+    CheckOptions,
+    CompareOptions,
+    Option,
+    RunOptions,
+    flag,
+    options_of,
+)
 from .console import show, warn
 from .help import TopicalCommand
 
@@ -25,14 +34,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_OPTIONS = options_of(CheckOptions) | {
-    "out": Option(FILES, TEXT, "DIR", f"The report's folder.  [default: {DEFAULT_OUT}]"),
-    "junit": Option(FILES, TEXT, "FILE", "Also write JUnit XML."),
-    "text": Option(WHAT, TEXT, "TEXT", "What hf:NAME reads.  [default: the Zen of Python]"),
-    "json": Option(FILES, SWITCH, None, "Print one line of JSON for each cell, as it ends."),
-    "target": Option(FILES, TEXT, "TARGET", "Run this in place of the saved target."),
-}
-_SEARCH = [*options_of(CompareOptions), "junit", "json"]
+_OPTIONS = (
+    options_of(CheckOptions)
+    | options_of(CompareOptions)
+    | {
+        "out": Option(FILES, TEXT, "DIR", f"The report's folder.  [default: {DEFAULT_OUT}]"),
+        "junit": Option(FILES, TEXT, "FILE", "Also write JUnit XML."),
+        "text": Option(WHAT, TEXT, "TEXT", "What hf:NAME reads.  [default: the Zen of Python]"),
+        "json": Option(FILES, SWITCH, None, "Print one line of JSON for each cell, as it ends."),
+        "target": Option(FILES, TEXT, "TARGET", "Run this in place of the saved target."),
+    }
+)
+_SEARCH = [*options_of(RunOptions), "junit", "json"]
 _CALL = (
     "op",
     "params",
@@ -120,7 +133,7 @@ def _check(targets: Targets = None, **options: Any) -> int:
     return check(targets or [], options, DEFAULT_OUT)
 
 
-@_command("compare", *_SEARCH)
+@_command("compare", *_SEARCH, "bench")
 def _compare(targets: Targets = None, **options: Any) -> int:
     """Run kernels side by side. With no TARGET: the built-ins."""
     from .searching import compare
@@ -186,7 +199,9 @@ def _list() -> int:
 def main() -> None:
     # The judge and the kernel take turns, so threads that spin while idle only slow the other.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    # They still spin for long enough to meet the next call of a loop that is being timed.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("KMP_BLOCKTIME", "1")
     # Unwind on a termination as on Ctrl-C, so that workers end and no file is left half written.
     signal.signal(signal.SIGTERM, lambda *details: sys.exit(143))
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115

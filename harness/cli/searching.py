@@ -13,7 +13,8 @@ from ..baseline.store import Baseline, open_baseline, update_baseline
 from ..core.dtypes import USUAL_DTYPES
 from ..core.errors import UsageError
 from ..core.records import Cell, Interrupted, Run
-from ..core.settings import CHECK_DTYPES, OPTIONS, parse_jobs, parse_settings
+from ..core.settings import CHECK_DTYPES, OPTIONS, parse_bench, parse_jobs, parse_settings
+from ..core.signatures import Shape
 from ..implementations.builtin import builtins_for
 from ..implementations.isolation import Kernels
 from ..reports import messages, terminal
@@ -23,16 +24,18 @@ from ..reports.junit import unfinished_junit_text
 from ..reports.report import Report
 from ..reports.text import printable, wrapped
 from ..running.config import jobs_of, read_config
+from ..running.environment import hardware, versions
 from ..running.job import Job, ops_for
+from ..running.tasks import task_jobs
 from .console import progress_bar, show
 
 INTERRUPTED_STATUS = 130  # as shells report SIGINT
-_PATHS = ("inputs", "out", "junit", "baseline")
+_PATHS = ("inputs", "task", "out", "junit", "baseline")
 
 
 def check(targets: Sequence[str], options: dict[str, Any], default_out: str) -> int:
     start = os.getcwd()
-    if targets:
+    if targets or "task" in options:
         jobs = _jobs(targets, options)
     else:
         # The config's paths start at its folder, and those on the command line where the user is.
@@ -48,7 +51,10 @@ def check(targets: Sequence[str], options: dict[str, Any], default_out: str) -> 
     update = shlex.join(["softfuzz", *sys.argv[1:], "--update-baseline"]) * (not updating)
     interface = Interface(run_file=replay, update=update)
     describe = functools.partial(messages.cell_lines, interface=interface)
-    run = _run(jobs, CHECK_DTYPES, options, out, describe, known)
+    if len({job.settings.task for job in jobs} - {None}) > 1:
+        run = _run_tasks(jobs, options, out, known)
+    else:
+        run = _run(jobs, CHECK_DTYPES, options, out, describe, known)
     lines = messages.closing_lines(run)
     # The files come first, as a pager may hold the output up; but it is shown even if they fail.
     try:
@@ -72,7 +78,8 @@ def compare(targets: Sequence[str], options: dict[str, Any], default_out: str) -
     if not targets:
         raise UsageError("No built-in computes this, so name the targets to compare.")
     out = options.get("out", default_out)
-    run = _run(_jobs(targets, options), USUAL_DTYPES, options, out, _verdict_lines)
+    bench = parse_bench(options.get("bench"))
+    run = _run(_jobs(targets, options), USUAL_DTYPES, options, out, _verdict_lines, bench=bench)
     lines = ["", *terminal.comparison_lines(run)]
     try:
         lines.append(write_outputs(run, out, options.get("junit"), out, Interface()))
@@ -95,13 +102,35 @@ def _settings(options: dict[str, Any]) -> dict[str, Any]:
 
 def _jobs(targets: Sequence[str], options: dict[str, Any]) -> list[Job]:
     settings = parse_settings(_settings(options))
+    if settings.task:
+        return task_jobs(targets, settings)
     return [Job(target, target, settings) for target in dict.fromkeys(targets)]
+
+
+def _run_tasks(jobs: Sequence[Job], options: dict[str, Any], out: str, known: Baseline) -> Run:
+    """One after another, since each has weights of its own, and with one line for each."""
+    cells: list[Cell] = []
+    for job in jobs:
+        try:
+            cells += _run([job], CHECK_DTYPES, options, out, _one_line, known).cells
+        except UsageError as error:
+            cells.append(job.unloadable(str(error), CHECK_DTYPES))
+            show((_json_lines if options.get("json") else _one_line)(cells[-1]))
+    return Run(versions(), hardware(), tuple(cells))
+
+
+def _one_line(cell: Cell) -> list[str]:
+    return [printable(messages.verdict_line(cell))]
 
 
 def _files_of(job: Job) -> list[str]:
     """Its inputs, and the files in targets such as `file.py:function` and `model.onnx`."""
     targets = filter(None, (job.target, job.settings.reference, job.settings.like))
-    places = [job.settings.inputs, *(str(target).rsplit(":", 1)[0] for target in targets)]
+    places = [
+        job.settings.inputs,
+        job.settings.task,
+        *(str(target).rsplit(":", 1)[0] for target in targets),
+    ]
     return [place for place in places if place and os.path.isfile(place)]
 
 
@@ -112,6 +141,7 @@ def _run(
     out: str,
     describe: Callable[[Cell], list[str]],
     baseline: Baseline | None = None,
+    bench: Shape | None = None,
 ) -> Run:
     workers = parse_jobs(options.get("jobs", 1))
     reads = [file for job in jobs for file in _files_of(job)]
@@ -140,6 +170,7 @@ def _run(
                 dtypes,
                 baseline=baseline,
                 workers=workers,
+                bench=bench,
                 progress=progress,
                 on_cell=on_cell,
             )

@@ -1,4 +1,4 @@
-"""The four floating-point formats under test."""
+"""The number formats under test."""
 
 import importlib
 import math

@@ -15,6 +15,7 @@ from .errors import UsageError, choose
 from .naming import Named, dtype_name, label_of, outline_text
 
 Parameter = int | float | str
+MOST_TIMED = 2**27  # logits; making them takes several float64 copies
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,14 @@ def _seconds(value: Any) -> float:
     return float(POSITIVE.read(value)) * unit
 
 
+def _shape(value: Any) -> tuple[int, ...]:
+    sizes = value.lower().replace("×", "x").split("x") if isinstance(value, str) else value
+    shape = tuple(map(whole_number(1).read, sizes))
+    if len(shape) not in (2, 4) or math.prod(shape) > MOST_TIMED:
+        raise ValueError
+    return shape
+
+
 def _dtype(value: Any) -> str:
     from .dtypes import format_of  # only here, since --help has no use for NumPy
 
@@ -142,6 +151,10 @@ TEXT = of_type(str, "text")
 PATH = Reader(os.fspath, "the path of a file")
 POSITIVE = number(lambda value: value > 0, "a finite number above 0")
 DURATION = Reader(_seconds, "a duration such as 30, 90s, 10m or 2h")
+SHAPE = Reader(
+    _shape,
+    f"ROWSxLENGTH, such as 64x32000, or BATCHxHEADSxQUERIESxKEYS; {MOST_TIMED:,} logits at most",
+)
 DTYPE = Reader(_dtype, "a dtype")
 REFERENCE = Reader(_reference, "a function, a module, or a name such as file.py:function")
 EXAMPLES = Reader(

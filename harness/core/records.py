@@ -241,6 +241,18 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """Of one call on random normal values. Its rivals share its op, dtype and shape."""
+
+    shape: tuple[int, int]  # rows, and their length
+    median_us: float
+    low_us: float  # the quartiles
+    high_us: float
+    speed: float = 1.0  # as a share of the fastest rival's
+    unbeaten: bool = False  # no rival is both faster and as accurate on realistic logits
+
+
+@dataclass(frozen=True)
 class Cell:
     """The verdict on one implementation, op and dtype."""
 
@@ -269,6 +281,7 @@ class Cell:
     sites: tuple[Site, ...] = ()  # if its op is SCAN
     text: str | None = None  # that a scan gave its model
     gated: bool = False  # it was run with a baseline
+    timing: Timing | None = None  # in a comparison
     baseline_untested: bool = False  # some of the old entries' reproducers could not be run
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Protocol
 
 from . import readers
-from .dtypes import LEVELS, OPERANDS
 from .errors import UsageError, choose
 from .keywords import Declared
 from .naming import Target
@@ -18,6 +17,8 @@ FRAMEWORKS = ("numpy", "torch", "jax")
 # The judge holds some thirty float64 copies of one row, so its memory grows with the length.
 LONGEST_ROW = 2**21
 LOOSEST = 0.25  # accuracy; past it, the check would say little
+
+SHAPING = ("n", "min_n", "max_n", "max_rows", "square", "rowwise", "inputs")
 
 WHAT, HOW, LIMITS, SEARCH = "What it computes", "How it is called", "Limits", "Search"
 FILES = "Files and jobs"
@@ -50,6 +51,8 @@ def _switch(topic: str, help: str) -> Any:
 
 
 def _inside(dtype: Any) -> str:
+    from .dtypes import OPERANDS  # only here, since --help has no use for NumPy
+
     name = dtype if isinstance(dtype, str) else readers.DTYPE.read(dtype)
     return choose("--inside", name, ["float32", *OPERANDS])
 
@@ -81,6 +84,9 @@ class Settings:
         readers.EXAMPLES,
         "TARGET",
         "Example arguments, or file.py:function that returns them. Their shapes are kept.",
+    )
+    task: Declared[str | None, File] = _option(
+        None, WHAT, PATH, "FILE", "A KernelBench problem, or a folder of them, as the reference."
     )
     grad: Declared[bool, bool] = _switch(WHAT, "Also check the gradient, through autograd.")
     dtype: Declared[tuple[str, ...], DType | Sequence[DType]] = _option(
@@ -200,7 +206,7 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class CompareOptions(Settings):
+class RunOptions(Settings):
     """With those that belong to a whole run, and not to a cell."""
 
     jobs: Declared[int, int] = _option(1, FILES, TEXT, "N", "Cells to run at once.  [default: 1]")
@@ -208,7 +214,18 @@ class CompareOptions(Settings):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class CheckOptions(CompareOptions):
+class CompareOptions(RunOptions):
+    bench: Declared[tuple[int, ...], str | Sequence[int]] = _option(
+        (),
+        SEARCH,
+        readers.SHAPE,
+        "SHAPE",
+        "Time the kernels at this shape.  [default: 64x4096; for attention, 1x4x128x128]",
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class CheckOptions(RunOptions):
     name: Declared[str | None, str] = _option(
         None, FILES, TEXT, "NAME", "The kernel's label in reports and in the baseline."
     )
@@ -257,16 +274,27 @@ def parse_jobs(jobs: object) -> int:
     return int(whole_number(1)("--jobs", jobs))
 
 
+def parse_bench(bench: object) -> tuple[int, ...]:
+    return tuple(readers.SHAPE("--bench", bench)) if bench not in (None, ()) else ()
+
+
 def _check_together(settings: Settings) -> None:
-    if settings.reference and settings.grade == "accurate":
+    from .dtypes import LEVELS, USUAL_DTYPES
+
+    if settings.task:
+        own = ["op", "params", "causal", "reference", "like", "axis", "framework", *SHAPING]
+        if clash := settings.flags(own):
+            raise UsageError(f"--task says what is computed, so {clash[0]} cannot apply.")
+        if settings.dtype[1:] or not set(settings.dtype) <= set(USUAL_DTYPES):
+            raise UsageError(f"--task takes one --dtype, of {', '.join(USUAL_DTYPES)}.")
+    if (settings.reference or settings.task) and settings.grade == "accurate":
         raise UsageError("A reference has no accurate grade; use --grade stable.")
     others = settings.flags(["reference", "like", "grad", "inside", "inputs"])
     if LEVELS.keys() & settings.dtype and (clash := [*settings.dtype[1:], *others]):
         raise UsageError(f"A quantised dtype is checked by itself, so {clash[0]} cannot apply.")
     if settings.reference and settings.op[1:]:
         raise UsageError("A reference stands for one op, but --op names several.")
-    shaping = settings.flags(["n", "min_n", "max_n", "max_rows", "square", "rowwise", "inputs"])
-    if settings.like and shaping:
+    if settings.like and (shaping := settings.flags(SHAPING)):
         raise UsageError(f"--like fixes the shapes, so {shaping[0]} cannot apply; drop one.")
     if settings.max_n and settings.n and max(settings.n) > settings.max_n:
         raise UsageError(f"--n {max(settings.n)} is above --max-n {settings.max_n}; drop one.")

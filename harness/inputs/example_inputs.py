@@ -25,7 +25,7 @@ Arrays = dict[str, Array]
 # is made to give. Kernels may keep a product in the dtype, so float16's stay far inside its range.
 LARGEST_FACTOR, LARGEST_FLOAT16_FACTOR = 512.0, 16.0
 LARGEST_PRODUCT, LARGEST_FLOAT16_PRODUCT = 2000.0, 120.0
-FACTORS = (1 / 16, 4.0, 32.0, LARGEST_FACTOR)
+FACTORS = (LARGEST_FACTOR, 4.0, 32.0, 1 / 16)
 TURNS_OF_ZEROS = 4  # each has zeros from another position on
 LABEL_GAPS = {"label-on-top": (3.0, 30.0), "label-far-below": (-200.0, -10.0)}
 

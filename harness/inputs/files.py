@@ -20,6 +20,7 @@ from ..core.settings import LONGEST_ROW
 from ..implementations.outputs import as_array
 from .text import read_table
 
+SAFETENSORS_FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 SAFE_TORCH = "2.10"  # before it, weights_only=True was not safe: GHSA-63cw-57p8-fm3p
 CHUNK = 2**17  # elements read and judged at once
 
@@ -52,7 +53,7 @@ class LogitsFile:
 
 @dataclass(frozen=True)
 class _Unreadable:
-    """An array of a type that NumPy cannot compute with, such as float8."""
+    """An array of a type that NumPy cannot compute with, such as a quantised one."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -165,13 +166,19 @@ def _unreadable(stream: IO[bytes]) -> _Unreadable:
 def _safetensors(file: Path) -> Iterator[_Entry]:
     safetensors = require("safetensors", "safetensors")
     importlib.import_module("ml_dtypes")  # which lets NumPy, and so safetensors, read bfloat16
+    contents = functools.cache(lambda: dict(safetensors.deserialize(file.read_bytes())))
     with safetensors.safe_open(file, "numpy") as saved:
         for name in sorted(saved.keys()):
             try:
                 yield name, saved.get_tensor(name)
             except (AttributeError, TypeError):  # NumPy has no such dtype
                 header = saved.get_slice(name)
-                yield name, _Unreadable(header.get_dtype(), tuple(header.get_shape()))
+                dtype, shape = header.get_dtype(), tuple(header.get_shape())
+                if dtype in SAFETENSORS_FLOAT8:
+                    data = contents()[name]["data"]
+                    yield name, np.frombuffer(data, SAFETENSORS_FLOAT8[dtype]).reshape(shape)
+                else:
+                    yield name, _Unreadable(dtype, shape)
 
 
 def _torch(file: Path) -> Iterator[_Entry]:

@@ -31,6 +31,8 @@ def then(confine: Callable[[Format, Case], Case]) -> Fit:
 class Source:
     fit: Fit = within_roles
     domain: str = ""  # what lies outside it, in words
+    note: str = ""  # how its shapes differ from those that the user gave
+    costly: bool = False  # so each sampler has one turn, and the search ends there
     masks: bool = True  # whether −inf is in the domain
     nan: bool = True  # whether NaN and +inf are
     longest: int = LONGEST_ROW  # of the rows in a sweep

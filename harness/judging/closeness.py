@@ -13,6 +13,7 @@ from ..budgets.bounded import Arithmetic
 from ..budgets.precision import Precision
 from ..core.dtypes import FORMATS, Format, wide
 from ..core.errors import UsageError
+from ..core.heap import keep_temporaries_on_the_heap
 from ..core.naming import Target, dtype_name
 from ..core.program import Kind, Opaque, Program, Step
 from ..core.settings import parse_settings
@@ -28,7 +29,6 @@ from ..references.standing_in import integers_among, shapes_of
 from .approximate import for_outputs, for_steps
 from .by_noise import too_loose
 from .expectation import fast_tier
-from .judge import keep_temporaries_on_the_heap
 from .mismatch import Mismatch
 from .noisy import ONE_TEST, Values, judged
 

@@ -10,6 +10,7 @@ import numpy as np
 from ..budgets.precision import Precision
 from ..core.dtypes import Array, Format, count_runs, format_of, is_float
 from ..core.errors import RefusedError
+from ..core.heap import keep_temporaries_on_the_heap
 from ..core.settings import Settings
 from ..inputs.case import Case
 from ..ops.derived import Formula
@@ -32,13 +33,6 @@ RECORDED_BLOCK = 2**18  # a reference is recorded anew for each
 # Runs of equal values in a case that cannot be cut by rows. With more, a matrix product would take
 # mpmath minutes, so double-double confirms it.
 MOST_FOR_MPMATH = 2**13
-
-
-@functools.cache
-def keep_temporaries_on_the_heap() -> None:
-    """Freeing one large block stops glibc from returning the judge's temporaries to the system
-    after every piece, which would double its time."""
-    np.empty(30 * 2**20, np.uint8)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ..core.dtypes import FORMATS, Array, Format, is_float, wide
 from ..core.errors import UsageError
 from ..core.layouts import CONTIGUOUS, layout_with
 from ..core.naming import Outline, dtype_name, literal
-from ..core.program import Program
+from ..core.program import Kind, Program
 from ..implementations.outputs import as_array
 from ..inputs import example_inputs
 from ..inputs.case import Case
@@ -29,6 +29,9 @@ from .unused import unused_slots
 LARGEST_STEP = 2**22
 # Values, over all steps, that one turn of the samplers may cost; but there are never fewer of them.
 WORK, FEWEST_SAMPLERS = 2**25, 24
+# A task's sizes are not the user's to choose, so it may be larger, and then gets fewer inputs.
+LARGEST_TASK_STEP = 2**25
+COSTLY = 2**18  # values, over all steps of a task
 # A snippet and the code that calls a kernel have these names already.
 TAKEN = {
     "f",
@@ -67,9 +70,9 @@ def tested_dtype(examples: Sequence[Any]) -> str:
     return min(floats, key=lambda name: FORMATS[name].precision)
 
 
-def array_of(example: Any) -> Array:
+def array_of(example: Any, largest: int = LARGEST_STEP) -> Array:
     name = dtype_name(example)
-    check_size(tuple(example.shape))
+    check_size(tuple(example.shape), largest)
     if isinstance(example, Outline):
         return np.zeros(example.shape, FORMATS[name].dtype if name in FORMATS else name)
     array = np.array(as_array(example), order="C")
@@ -89,10 +92,10 @@ def layout_of(example: Any) -> str:
     return layout_with(tuple(example.shape), strides)
 
 
-def check_size(shape: tuple[int, ...]) -> None:
-    if not 0 < math.prod(shape) <= LARGEST_STEP:
+def check_size(shape: tuple[int, ...], largest: int = LARGEST_STEP) -> None:
+    if not 0 < math.prod(shape) <= largest:
         raise UsageError(
-            f"These examples lead to an array of {shape}. The search takes 1 to {LARGEST_STEP} "
+            f"These examples lead to an array of {shape}. The search takes 1 to {largest} "
             "values in each, so use smaller ones; assert_close takes any size."
         )
 
@@ -115,9 +118,10 @@ def example_op(
     examples: Sequence[Any],
     names: Sequence[str],
     library: str | None = None,
+    is_task: bool = False,
 ) -> Op:
-    dtype = tested_dtype(examples)
-    arrays = {at: array_of(each) for at, each in enumerate(examples) if dtype_name(each)}
+    dtype, largest = tested_dtype(examples), LARGEST_TASK_STEP if is_task else LARGEST_STEP
+    arrays = {at: array_of(each, largest) for at, each in enumerate(examples) if dtype_name(each)}
     calling = Calling(constants={at: each for at, each in enumerate(examples) if at not in arrays})
     arguments = calling.arguments(list(arrays.values()))
     reference, _, record = Reference.find(
@@ -125,8 +129,9 @@ def example_op(
     )
     reference.check_repeatable(arguments, record)
     steps = record.steps if isinstance(record, Program) else []
-    for shape in (*(step.shape for step in steps if step.size and step.varies), *shapes_of(record)):
-        check_size(shape)
+    computed = [step for step in steps if step.varies and step.kind not in (Kind.GIVEN, Kind.VIEW)]
+    for shape in (*(step.shape for step in computed if step.size), *shapes_of(record)):
+        check_size(shape, largest)
     lengths: dict[str, int] = {}
 
     def axes(owner: str, shape: Sequence[int]) -> str:
@@ -166,12 +171,17 @@ def example_op(
     returns = {output: axes(output, shape) for output, shape in zip(outputs, shapes, strict=True)}
     wanted = [names[at] for at in arrays if getattr(examples[at], "requires_grad", False)]
     work = work_of(record) + sum(array.size for array in arrays.values())
+    turns = max(FEWEST_SAMPLERS, WORK // work)
+    if is_task:
+        work += sum(step.size for step in steps if step.kind is Kind.GIVEN) // 4  # its weights
+        # Enough for ordinary values, the examples, and each argument once sparse and once huge.
+        turns = max(2 + 2 * len(floats), WORK // work)
     return Op(
         name,
         roles,
         returns,
         expectation(reference, calling),
-        _source(roles, lengths, work),
+        replace(_source(roles, lengths, turns), costly=is_task and work > COSTLY),
         logits=None,
         by=tuple(wanted or (names[at] for at, array in floats.items() if array.size > 1)),
         lengths=lengths,
@@ -180,7 +190,7 @@ def example_op(
     )
 
 
-def _source(roles: Mapping[str, ExampleRole], lengths: Mapping[str, int], work: int) -> Source:
+def _source(roles: Mapping[str, ExampleRole], lengths: Mapping[str, int], turns: int) -> Source:
     ways = example_inputs.samplers(roles).items()
     return Source(
         fit=_fitted,
@@ -188,7 +198,7 @@ def _source(roles: Mapping[str, ExampleRole], lengths: Mapping[str, int], work: 
         masks=any(isinstance(role, ExampleLogits) for role in roles.values()),
         nan=False,
         fixed_axes=(*lengths, "n"),
-        samplers=dict(itertools.islice(ways, max(FEWEST_SAMPLERS, WORK // work))),
+        samplers=dict(itertools.islice(ways, turns)),
         swept_sizes=[lengths],
     )
 

@@ -54,7 +54,7 @@ def load_examples(like: str) -> tuple[Any, ...]:
             raise UsageError(f"--like {like!r} does not describe arguments.") from None
     function = function_of(like)
     try:
-        with _seeded():
+        with seeded():
             examples = function()
     except Exception as error:
         raise UsageError(
@@ -76,7 +76,7 @@ def with_integers(outline: str, arguments: Sequence[Array]) -> Named:
 
 
 @contextlib.contextmanager
-def _seeded() -> Iterator[None]:
+def seeded() -> Iterator[None]:
     """Examples are often random, but one seed must give one result, in every process."""
     python, numpy = random.getstate(), np.random.get_state()
     random.seed(0)

@@ -26,7 +26,7 @@ from ..search.runner import KernelRunner, StopReason
 from ..search.space import Space
 from ..search.state import probe_state
 from ..search.sweep import sweep
-from .job import Task
+from .job import Plan
 from .pace import Allowance, Forecast
 from .passing import passing_options
 from .verdict import conclude
@@ -46,8 +46,8 @@ class Workplace:
     interrupted: bool = False  # by Ctrl-C
 
 
-def bench_for(task: Task, kernels: Kernels) -> Bench:
-    spec, settings, op = task.spec, task.spec.settings, task.op
+def bench_for(plan: Plan, kernels: Kernels) -> Bench:
+    spec, settings, op = plan.spec, plan.spec.settings, plan.op
     kernel = kernels.open(spec)
     space = Space.of(op, spec.format, settings, kernel.traits)
     return Bench(
@@ -58,7 +58,7 @@ def bench_for(task: Task, kernels: Kernels) -> Bench:
 
 
 def run_group(
-    tasks: Sequence[Task],
+    plans: Sequence[Plan],
     place: Workplace,
     baseline: Baseline,
     allowance: Allowance,
@@ -67,25 +67,25 @@ def run_group(
 ) -> list[Cell]:
     """Do the effort asked for, and then go on while there is time. Ctrl-C leaves what is known."""
     place.kernels.deadline = allowance.deadline
-    group, cells = _Group(tasks, place, baseline, allowance, tick), list[Cell]()
+    group, cells = _Group(plans, place, baseline, allowance, tick), list[Cell]()
     try:
         group.search()
         again = functools.partial(_search_again, place)
-        for position, (task, hunt) in enumerate(zip(tasks, group.hunts, strict=True)):
+        for position, (plan, hunt) in enumerate(zip(plans, group.hunts, strict=True)):
             cells.append(group.conclude(position))
             cells[-1] = replace(
-                cells[-1], passes_with=passing_options(task, hunt, cells[-1], again)
+                cells[-1], passes_with=passing_options(plan, hunt, cells[-1], again)
             )
             on_cell(cells[-1])
     except KeyboardInterrupt:
         place.interrupted = True
         for hunt in group.hunts:
             hunt.bench.runner.stop(StopReason.INTERRUPTED)
-        cells += map(group.conclude, range(len(cells), len(tasks)))
+        cells += map(group.conclude, range(len(cells), len(plans)))
     return cells
 
 
-def _search_again(place: Workplace, task: Task) -> tuple[bool, Hunt]:
+def _search_again(place: Workplace, plan: Plan) -> tuple[bool, Hunt]:
     """Up to its first failure, with no baseline. Tells whether the cell passes."""
 
     def stop_if_failed() -> None:
@@ -93,7 +93,7 @@ def _search_again(place: Workplace, task: Task) -> tuple[bool, Hunt]:
             hunt.bench.runner.stop(StopReason.FAILED)
 
     silent = replace(place, forecast=Forecast(lambda text: None))
-    group = _Group([task], silent, Baseline(), Allowance(), stop_if_failed)
+    group = _Group([plan], silent, Baseline(), Allowance(), stop_if_failed)
     (hunt,) = group.hunts
     group.search()
     return not hunt.failures and group.conclude(0).verdict == "pass", hunt
@@ -102,27 +102,27 @@ def _search_again(place: Workplace, task: Task) -> tuple[bool, Hunt]:
 class _Group:
     def __init__(
         self,
-        tasks: Sequence[Task],
+        plans: Sequence[Plan],
         place: Workplace,
         baseline: Baseline,
         allowance: Allowance,
         tick: Callable[[], None],
     ) -> None:
-        self.tasks, self.place, self.allowance, self.tick = tasks, place, allowance, tick
-        self.settings = settings = tasks[0].spec.settings
-        bench = bench_for(tasks[0], place.kernels)
+        self.plans, self.place, self.allowance, self.tick = plans, place, allowance, tick
+        self.settings = settings = plans[0].spec.settings
+        bench = bench_for(plans[0], place.kernels)
         self.space = bench.space
         self.baseline, self.hunts, self.observers = baseline, list[Hunt](), list[Observer | None]()
-        for task in tasks:
+        for plan in plans:
             runner = KernelRunner(
-                place.kernels.open(task.spec), task.spec.format, allowance.deadline
+                place.kernels.open(plan.spec), plan.spec.format, allowance.deadline
             )
-            if any(task.spec.target is target for target in place.spoilt):
+            if any(plan.spec.target is target for target in place.spoilt):
                 runner.stop(StopReason.SPOILT)
-            entries = baseline.of(task.blank_entry)
+            entries = baseline.of(plan.blank_entry)
             watched = entries or baseline.updating
             observer = (
-                Observer(task.blank_entry, self.space, baseline.updating) if watched else None
+                Observer(plan.blank_entry, self.space, baseline.updating) if watched else None
             )
             known = {region.kind for entry in entries for region in entry.regions}
             from_file, tolerated = (
@@ -160,7 +160,7 @@ class _Group:
             if observer:
                 observer.end_sweep(hunt.answered)
 
-        fixed = bool(settings.inputs or settings.quick)
+        fixed = bool(settings.inputs or settings.quick or space.op.inputs.costly)
         if not fixed:
             self._explore(rng, np.inf)
         for hunt in self.hunts:
@@ -192,9 +192,9 @@ class _Group:
         return True
 
     def conclude(self, position: int) -> Cell:
-        task, hunt, observer = self.tasks[position], self.hunts[position], self.observers[position]
-        recorded = self.baseline.of(task.blank_entry)
-        cell = conclude(task, hunt, recorded, observer, self.skipped, self.file, self.place.kernels)
+        plan, hunt, observer = self.plans[position], self.hunts[position], self.observers[position]
+        recorded = self.baseline.of(plan.blank_entry)
+        cell = conclude(plan, hunt, recorded, observer, self.skipped, self.file, self.place.kernels)
         if hunt.bench.runner.stopped is StopReason.SPOILT:
-            self.place.spoilt.append(task.spec.target)
+            self.place.spoilt.append(plan.spec.target)
         return replace(cell, gated=self.baseline.given)

@@ -26,6 +26,7 @@ VARIANTS = (
     "accuracy",
     "reference",
     "like",
+    "task",
     "call",
 )
 
@@ -104,20 +105,20 @@ def baseline_name(name: str, settings: Settings) -> str:
 
 
 @dataclass(frozen=True)
-class Task:
+class Plan:
     """One cell to run."""
 
     name: str
     spec: Spec
 
     @classmethod
-    def of(cls, name: str, target: Target, op: str, dtype: str, settings: Settings) -> "Task":
+    def of(cls, name: str, target: Target, op: str, dtype: str, settings: Settings) -> "Plan":
         ops = ops_for(settings)
         return cls(name, Spec(target, ops[choose("op", op, ops)].signature, dtype, settings))
 
     @property
     def op(self) -> Op:
-        """Found anew, as a task may go to another process and a formula cannot."""
+        """Found anew, as a plan may go to another process and a formula cannot."""
         return ops_for(self.spec.settings)[self.spec.op]
 
     @property
@@ -127,7 +128,7 @@ class Task:
         file = [f"--inputs {os.path.basename(settings.inputs)}"] if settings.inputs else []
         name = baseline_name(self.name, settings)
         narrow_products = spec.format.dtype.itemsize == 2 and not spec.signature.by_rows
-        by_noise = narrow_products or bool(settings.reference)
+        by_noise = narrow_products or bool(settings.reference or settings.task)
         return Known(name, spec.op, spec.dtype, (*settings.limits, *file), by_noise=by_noise)
 
     def untested(self, reason: str) -> Cell:

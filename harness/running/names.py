@@ -6,7 +6,7 @@ from types import FunctionType
 
 from ..core.settings import CHECK_DTYPES, Settings
 from ..implementations.kernel import Target
-from .job import Job, Task, ops_for
+from .job import Job, Plan, ops_for
 
 
 class Names:
@@ -30,7 +30,7 @@ def _places(name: str, target: Target, settings: Settings) -> Iterator[object]:
     settings = Job(name, target, settings).settled().settings
     for op in ops_for(settings):
         for dtype in settings.dtype or CHECK_DTYPES:
-            entry = Task.of(name, target, op, dtype, settings).blank_entry
+            entry = Plan.of(name, target, op, dtype, settings).blank_entry
             yield entry.cell, entry.limits
 
 

@@ -22,10 +22,10 @@ from ..search.bench import Bench
 from ..search.hunt import Hunt
 from ..search.space import LONGEST_SQUARE, Space
 from ..search.trial import SHORT
-from .job import Task
+from .job import Plan
 
-# Runs a task's search up to its first failure, and tells whether the cell passed.
-Search = Callable[[Task], tuple[bool, Hunt]]
+# Runs a plan's search up to its first failure, and tells whether the cell passed.
+Search = Callable[[Plan], tuple[bool, Hunt]]
 Options = tuple[str, ...]  # each as the command line takes it, such as "--max-abs 50"
 
 ACCURACIES = [f"{digit}e-{power}" for power in range(15, 1, -1) for digit in (1, 2, 5)]
@@ -41,9 +41,9 @@ ROUND_SIZES = tuple(
 )
 
 
-def passing_options(task: Task, hunt: Hunt, cell: Cell, search: Search) -> str:
+def passing_options(plan: Plan, hunt: Hunt, cell: Cell, search: Search) -> str:
     """Empty if there are none, or if a search to prove them would cost too much."""
-    settings, findings = task.spec.settings, cell.findings
+    settings, findings = plan.spec.settings, cell.findings
     if cell.verdict != "fail" or cell.recorded:
         return ""
     if settings.quick or settings.time or hunt.bench.runner.stopped:
@@ -51,7 +51,7 @@ def passing_options(task: Task, hunt: Hunt, cell: Cell, search: Search) -> str:
     erratic = any(each.before or each.inside or not each.repeatable for each in findings)
     if erratic or hunt.failed_calls["timeout"] or hunt.kernel_seconds > SLOW_SECONDS:
         return ""
-    chooser = _Chooser(task, hunt, findings)
+    chooser = _Chooser(plan, hunt, findings)
     cases = [restored(hunt.bench.space.op, each.arguments) for each in findings]
     cases += _cases(hunt) + _largest_sums(hunt, cell)
     options: Options | None = tuple(dict.fromkeys(o for each in findings for o in each.hints))
@@ -62,7 +62,7 @@ def passing_options(task: Task, hunt: Hunt, cell: Cell, search: Search) -> str:
         if not options or searched > hunt.answered / 2:
             break
         try:
-            passed, again = search(_with(task, options))
+            passed, again = search(_with(plan, options))
         except (UsageError, UnsupportedError):
             break
         if passed:
@@ -88,8 +88,8 @@ def _largest_sums(hunt: Hunt, cell: Cell) -> list[Case]:
     return [space.plain(np.full(min(n, LONG), space.format.largest))]
 
 
-def _with(task: Task, options: Options) -> Task:
-    spec, op = task.spec, task.spec.op
+def _with(plan: Plan, options: Options) -> Plan:
+    spec, op = plan.spec, plan.spec.op
     changes: dict[str, Any] = {}
     params = dict(spec.settings.params)
     for option in options:
@@ -101,12 +101,12 @@ def _with(task: Task, options: Options) -> Task:
             name = flag.removeprefix("--").replace("-", "_")
             changes[name] = OPTIONS[name].reader(flag, value or True)
         op = value if flag == "--op" else op
-    return Task.of(task.name, spec.target, op, spec.dtype, replace(spec.settings, **changes))
+    return Plan.of(plan.name, spec.target, op, spec.dtype, replace(spec.settings, **changes))
 
 
 class _Chooser:
-    def __init__(self, task: Task, hunt: Hunt, findings: Sequence[Finding]) -> None:
-        self.task, self.runner, self.findings = task, hunt.bench.runner, findings
+    def __init__(self, plan: Plan, hunt: Hunt, findings: Sequence[Finding]) -> None:
+        self.plan, self.runner, self.findings = plan, hunt.bench.runner, findings
 
     def passing(self, options: Options, cases: Sequence[Case]) -> Options | None:
         """These options, and as few more as it takes for the cases to pass."""
@@ -126,8 +126,8 @@ class _Chooser:
 
     def _passes(self, options: Options, cases: Iterable[Case]) -> bool:
         try:
-            task = _with(self.task, options)
-            op, format, settings = task.op, task.spec.format, task.spec.settings
+            plan = _with(self.plan, options)
+            op, format, settings = plan.op, plan.spec.format, plan.spec.settings
             space = Space.of(op, format, settings, self.runner.kernel.traits)
         except UsageError:  # they do not go together
             return False
@@ -162,7 +162,7 @@ class _Chooser:
 
     def _switches(self) -> list[str]:
         removing = {trigger for each in self.findings for trigger in each.triggers}
-        kinds, grade = {each.kind for each in self.findings}, self.task.spec.settings.grade
+        kinds, grade = {each.kind for each in self.findings}, self.plan.spec.settings.grade
         wanted = {
             "--grade stable": grade == "accurate",
             "--grade fused": grade != "fused" and Trigger.OFFSET in removing,

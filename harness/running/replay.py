@@ -13,7 +13,7 @@ from ..implementations.isolation import Kernels
 from ..ops.stored import restored
 from ..references.loading import with_integers
 from .group import bench_for
-from .job import Task
+from .job import Plan
 
 # Other flags can make a compiler run a program, and the file may not be the user's own.
 _HARMLESS_FLAG = re.compile(
@@ -59,18 +59,20 @@ def replay(
             )
             continue
         like = ["like"] if settings.like and not is_outline(settings.like) else []
-        loading = " ".join([loaded, *settings.flags(["cflags", "device", "reference", *like])])
+        loading = " ".join(
+            [loaded, *settings.flags(["cflags", "device", "reference", "task", *like])]
+        )
         if loading not in announced:
             announced.add(loading)
             announce(loading)
         if settings.like and is_outline(settings.like):
             arrays = [each.values() for each in cell.findings[0].arguments]
             settings = replace(settings, like=with_integers(settings.like, arrays))
-        task = Task.of(name, loaded, cell.op, cell.dtype, settings)
+        plan = Plan.of(name, loaded, cell.op, cell.dtype, settings)
         try:
-            cells.append(_replay_cell(task, cell, kernels))
+            cells.append(_replay_cell(plan, cell, kernels))
         except UnsupportedError as error:
-            cells.append(task.untested(str(error)))
+            cells.append(plan.untested(str(error)))
     if not cells:
         raise UsageError("The file has no findings, so there is nothing to replay.")
     return replace(run, cells=tuple(cells))
@@ -84,8 +86,8 @@ def _nameless(target: str, settings: Settings) -> str:
     return ""
 
 
-def _replay_cell(task: Task, cell: Cell, kernels: Kernels) -> Cell:
-    bench, failing, fixed = bench_for(task, kernels), [], []
+def _replay_cell(plan: Plan, cell: Cell, kernels: Kernels) -> Cell:
+    bench, failing, fixed = bench_for(plan, kernels), [], []
     for saved in cell.findings:
         bench.judge = replace(bench.judge, inside=saved.inside or cell.settings.inside)
         trial = bench.attempt(restored(bench.space.op, saved.arguments, saved.before), "confirm")
@@ -101,4 +103,4 @@ def _replay_cell(task: Task, cell: Cell, kernels: Kernels) -> Cell:
         else:
             fixed.append(fault_text(saved, saved.input_text))
     verdict: Verdict = "fail" if failing else "pass"
-    return replace(task.untested(""), verdict=verdict, findings=tuple(failing), fixed=tuple(fixed))
+    return replace(plan.untested(""), verdict=verdict, findings=tuple(failing), fixed=tuple(fixed))

@@ -15,11 +15,19 @@ from ..core.naming import dtype_name
 from ..core.settings import Settings
 from ..implementations.adapters.functions import offered_keywords
 from ..implementations.adapters.inference import package_of
+from ..implementations.loading import load_task
+from ..implementations.task_models import Task
 from ..inputs.case import Case
 from ..inputs.draw import Draw
 from ..ops import OPS, ops_of, with_gradients
 from ..ops.op import Op
-from ..references.examples import argument_names, by_weights, example_op, tested_dtype
+from ..references.examples import (
+    FEWEST_SAMPLERS,
+    argument_names,
+    by_weights,
+    example_op,
+    tested_dtype,
+)
 from ..references.loading import function_of, load_examples, load_reference
 from ..references.shaped import shaped
 from ..references.standing_in import standing_in
@@ -33,6 +41,8 @@ COMPILED_ON_ROWS = ("softmax", "log_softmax", "logsumexp", "logcumsumexp")
 
 def settled(settings: Settings) -> Settings:
     """With what the examples decide: the dtype, the device, and what a negative axis means."""
+    if settings.task:
+        return replace(settings, dtype=settings.dtype or ("float32",))
     if not settings.like:
         return settings
     examples = load_examples(settings.like)
@@ -54,6 +64,10 @@ def settled(settings: Settings) -> Settings:
 
 def resolve(settings: Settings) -> dict[str, Op]:
     """What these settings ask to be checked, by name."""
+    if settings.task:
+        return _task_ops(
+            load_task(settings.task), Settings(dtype=settled(settings).dtype, grad=settings.grad)
+        )
     if not settings.reference and not settings.like:
         return ops_of(settings)
     return _resolved(id(settings), settings)
@@ -67,10 +81,34 @@ def _resolved(identity: int, settings: Settings) -> dict[str, Op]:
         plain = ops_of(replace(settings, grad=False, axis=-1)).values()
         return with_gradients([_shaped(op, examples, axis) for op in plain], settings)
     op = _from_examples(settings) if settings.like else _from_op(settings)
+    return _with_all_gradients(op, settings)
+
+
+def _with_all_gradients(op: Op, settings: Settings) -> dict[str, Op]:
     ops = with_gradients([op], settings)
     if settings.grad and (weights := by_weights(op.forward or op)):
         ops[weights.name] = weights
     return ops
+
+
+@functools.lru_cache(1)  # a task's weights can fill a gigabyte
+def _task_ops(task: Task, settings: Settings) -> dict[str, Op]:
+    from ..references.task_examples import examples_of, reference_of
+
+    examples = examples_of(task, settings.dtype[0])
+    reference, arguments = reference_of(task, settings), examples.arguments
+    op = example_op(
+        "task",
+        reference,
+        arguments,
+        argument_names(reference, len(arguments)),
+        "torch",
+        is_task=True,
+    )
+    count = len(op.inputs.samplers)
+    few = f"it is so large that only {count} inputs were tried" if count < FEWEST_SAMPLERS else ""
+    op = replace(op, inputs=replace(op.inputs, note="; ".join(filter(None, (examples.note, few)))))
+    return _with_all_gradients(op, settings)
 
 
 def _shaped(op: Op, examples: tuple[Any, ...], axis: int) -> Op:

@@ -13,6 +13,7 @@ import numpy as np
 from ..baseline.store import Baseline, namesake_error
 from ..core.errors import InapplicableError, UnsupportedError, UsageError
 from ..core.records import Cell, Interrupted, Run
+from ..core.signatures import Shape
 from ..implementations.isolation import Kernels
 from ..implementations.kernel import Target
 from ..implementations.loading import declares_dtypes
@@ -21,8 +22,9 @@ from ..inputs.files import read_logits
 from ..search.runner import StopReason
 from .environment import hardware, versions
 from .group import Workplace, run_group
-from .job import Job, Task, check_options_are_used, ops_for
+from .job import Job, Plan, check_options_are_used, ops_for
 from .pace import Allowance
+from .timing import check_shape, with_times
 
 Progress = Callable[[float], None]  # takes the share of the work that is done
 TYPICAL_BATCHES = 400  # in one round; only the progress bar depends on it
@@ -37,39 +39,45 @@ def run_jobs(
     *,
     baseline: Baseline | None = None,
     workers: int = 1,
+    bench: Shape | None = None,
     progress: Progress = lambda share: None,
     on_cell: Callable[[Cell], None] = lambda cell: None,
 ) -> Run:
-    """`on_cell` is shown each cell as soon as its verdict is known."""
+    """`on_cell` is shown each cell as soon as its verdict is known.
+
+    Unless `bench` is None, the kernels are then timed at that shape, or by default if it is empty.
+    """
     start = time.monotonic()
     read = functools.cache(read_logits)  # for this run only, as the file may change after it
     for path in {job.settings.inputs for job in jobs if job.settings.inputs}:
         read(path)
     check_options_are_used(jobs)
-    plan = _plan_each(jobs, kernels, default_dtypes)
-    for cell in (entry for entry in plan if isinstance(entry, Cell)):
+    entries = _plan_each(jobs, kernels, default_dtypes)
+    for cell in (entry for entry in entries if isinstance(entry, Cell)):
         on_cell(cell)
     baseline = baseline or Baseline()
     if baseline.entries or baseline.updating:
-        _refuse_namesakes([entry for entry in plan if isinstance(entry, Task)])
-    groups: dict[object, list[Task]] = {}
-    for task in (entry for entry in plan if isinstance(entry, Task)):
-        traits = replace(kernels.open(task.spec).traits, source="")
-        groups.setdefault((task.spec.op, task.spec.dtype, task.spec.settings, traits), []).append(
-            task
+        _refuse_namesakes([entry for entry in entries if isinstance(entry, Plan)])
+    groups: dict[object, list[Plan]] = {}
+    for plan in (entry for entry in entries if isinstance(entry, Plan)):
+        if bench:
+            check_shape(plan, kernels, bench)
+        traits = replace(kernels.open(plan.spec).traits, source="")
+        groups.setdefault((plan.spec.op, plan.spec.dtype, plan.spec.settings, traits), []).append(
+            plan
         )
     work = list(groups.values())
     parallel = workers > 1 and all(job.portable for job in jobs)
     if parallel and len(work) < workers:
-        work = [[task] for tasks in work for task in tasks]
+        work = [[plan] for plans in work for plan in plans]
     lanes = min(workers, len(work)) if parallel else 1
     allowances = [
         Allowance(
-            start + (tasks[0].spec.settings.time or math.inf),
-            (tasks[0].spec.settings.time or 0) * lanes / len(work),
+            start + (plans[0].spec.settings.time or math.inf),
+            (plans[0].spec.settings.time or 0) * lanes / len(work),
             math.ceil((len(work) - done) / lanes),
         )
-        for done, tasks in enumerate(work)
+        for done, plans in enumerate(work)
     ]
     place = Workplace(kernels, read)
     if lanes > 1:
@@ -78,24 +86,31 @@ def run_jobs(
         )
     else:
         results = []
-        for done, tasks in enumerate(work):
+        for done, plans in enumerate(work):
             tick = _ticker(progress, done, len(work))
             stopped = place.interrupted
             results.append(
                 []
                 if stopped
-                else run_group(tasks, place, baseline, allowances[done], tick, on_cell)
+                else run_group(plans, place, baseline, allowances[done], tick, on_cell)
             )
     cells = {
-        id(task): cell
+        id(plan): cell
         for pair in zip(work, results, strict=True)
-        for task, cell in zip(*pair, strict=False)
+        for plan, cell in zip(*pair, strict=False)
     }
+    if bench is not None and not place.interrupted:
+        plans = [plan for plans in work for plan in plans]
+        try:
+            timed = with_times([(plan, cells[id(plan)]) for plan in plans], kernels, bench)
+            cells = dict(zip(map(id, plans), timed, strict=True))
+        except KeyboardInterrupt:
+            place.interrupted = True
     ordered = tuple(
         entry
         if isinstance(entry, Cell)
         else cells.get(id(entry)) or entry.untested(StopReason.INTERRUPTED.value)
-        for entry in plan
+        for entry in entries
     )
     run = Run(versions(), hardware(), ordered)
     if place.interrupted:
@@ -103,52 +118,52 @@ def run_jobs(
     return run
 
 
-def _refuse_namesakes(tasks: Sequence[Task]) -> None:
+def _refuse_namesakes(plans: Sequence[Plan]) -> None:
     targets: dict[object, Target] = {}
-    for task in tasks:
-        if targets.setdefault(task.blank_entry.cell, task.spec.target) != task.spec.target:
-            raise namesake_error(task.name)
+    for plan in plans:
+        if targets.setdefault(plan.blank_entry.cell, plan.spec.target) != plan.spec.target:
+            raise namesake_error(plan.name)
 
 
 def _plan_each(
     jobs: Sequence[Job], kernels: Kernels, default_dtypes: Sequence[str]
-) -> list[Task | Cell]:
+) -> list[Plan | Cell]:
     """A target that can't be loaded is untested, and the rest run. If none loads, it raises."""
-    plan: list[Task | Cell] = []
+    planned: list[Plan | Cell] = []
     errors = []
     for job in jobs:
         try:
-            plan += _plan(job.settled(), kernels, default_dtypes)
+            planned += _plan(job.settled(), kernels, default_dtypes)
         except UsageError as error:
             errors.append(error)
-            plan.append(job.unloadable(str(error), default_dtypes))
+            planned.append(job.unloadable(str(error), default_dtypes))
     if len(errors) == len(jobs):
         raise errors[0]
-    return plan
+    return planned
 
 
-def _plan(job: Job, kernels: Kernels, default_dtypes: Sequence[str]) -> list[Task | Cell]:
+def _plan(job: Job, kernels: Kernels, default_dtypes: Sequence[str]) -> list[Plan | Cell]:
     """Load each cell's kernel. One that the target lacks has its record already."""
-    plan: list[Task | Cell] = []
+    planned: list[Plan | Cell] = []
     if (job.settings.device or "").startswith("mps"):  # it has no float64
         default_dtypes = [dtype for dtype in default_dtypes if dtype != "float64"]
     for op in ops_for(job.settings):
         own_dtype = not job.settings.dtype and declares_dtypes(job.target)
-        entries: list[Task | Cell] = []
+        entries: list[Plan | Cell] = []
         for dtype in job.settings.dtype or (
             ("float64", "float32", "float16") if own_dtype else default_dtypes
         ):
-            task = Task.of(job.name, job.target, op, dtype, job.settings)
+            plan = Plan.of(job.name, job.target, op, dtype, job.settings)
             try:
-                kernels.open(task.spec)
-                entries.append(task)
+                kernels.open(plan.spec)
+                entries.append(plan)
             except InapplicableError:
                 continue
             except UnsupportedError as error:
-                entries.append(task.untested(str(error)))
-        tasks = [entry for entry in entries if isinstance(entry, Task)]
-        plan += tasks if own_dtype and tasks else entries
-    return plan
+                entries.append(plan.untested(str(error)))
+        plans = [entry for entry in entries if isinstance(entry, Plan)]
+        planned += plans if own_dtype and plans else entries
+    return planned
 
 
 def _ticker(progress: Progress, done: int, total: int) -> Callable[[], None]:
@@ -162,8 +177,8 @@ def _ticker(progress: Progress, done: int, total: int) -> Callable[[], None]:
     return tick
 
 
-def _run_isolated(tasks: Sequence[Task], baseline: Baseline, allowance: Allowance) -> list[Cell]:
-    return run_group(tasks, _WORKER, baseline, allowance)
+def _run_isolated(plans: Sequence[Plan], baseline: Baseline, allowance: Allowance) -> list[Cell]:
+    return run_group(plans, _WORKER, baseline, allowance)
 
 
 # In a worker; its children end when the worker does.
@@ -171,7 +186,7 @@ _WORKER = Workplace(Kernels(isolate=True), functools.cache(read_logits))
 
 
 def _in_parallel(
-    work: Sequence[Sequence[Task]],
+    work: Sequence[Sequence[Plan]],
     baseline: Baseline,
     allowances: Sequence[Allowance],
     lanes: int,
@@ -185,10 +200,10 @@ def _in_parallel(
         child.start()
         idle.put(child)
 
-    def run(tasks: Sequence[Task], allowance: Allowance) -> list[Cell]:
+    def run(plans: Sequence[Plan], allowance: Allowance) -> list[Cell]:
         child = idle.get()
         try:
-            return child.run(_run_isolated, tasks, baseline, allowance)
+            return child.run(_run_isolated, plans, baseline, allowance)
         finally:
             idle.put(child)
 

@@ -26,7 +26,8 @@ from ..search.onsets import conventions, find_onsets
 from ..search.runner import StopReason
 from .explaining import findings_of
 from .gating import Onsets, gate
-from .job import Task
+from .job import Plan
+from .other_lengths import other_lengths
 from .recall import reproducers
 
 OUTSIDE = "lie outside the formula's domain"
@@ -34,7 +35,7 @@ TOO_LOOSE = "an output of zeros would have passed on every input, so none could 
 
 
 def conclude(
-    task: Task,
+    plan: Plan,
     hunt: Hunt,
     recorded: Sequence[Known],
     observer: Observer | None,
@@ -45,12 +46,12 @@ def conclude(
     start = time.perf_counter()
     left_out = skipped + hunt.skipped + Counter({OUTSIDE: hunt.tally.outside})
     rows = tuple(f"{count} rows that {why}" for why, count in left_out.items())
-    read = file.notes if file else ()
+    read = file.notes if file else tuple(filter(None, [hunt.bench.space.op.inputs.note]))
     unread = [f"untested: {'; '.join(rows)}"] if rows else []
     cell = replace(
-        task.untested(""), untested=rows, untested_rows=left_out.total(), notes=(*read, *unread)
+        plan.untested(""), untested=rows, untested_rows=left_out.total(), notes=(*read, *unread)
     )
-    if reason := _untestable(task, hunt, kernels):
+    if reason := _untestable(plan, hunt, kernels):
         return replace(cell, reason=reason)
 
     statistics, groups = hunt.tally.summarise()
@@ -63,6 +64,7 @@ def conclude(
     verdict: Verdict = "fail" if proof else "untested" if doubt else "pass"
 
     findings = findings_of(hunt, gated, proof)
+    beyond = other_lengths(hunt.bench) if plan.spec.settings.task and verdict == "pass" else []
     outside = [fault_text(each, each.input) for each in gated.recalled.untested]
     cell = replace(
         cell,
@@ -81,6 +83,7 @@ def conclude(
             *cell.notes,
             *(f"not tested, though in the baseline: {fault}" for fault in outside),
             *gated.notes,
+            *beyond,
         ),
         inside=hunt.inside.seen(passed=not findings),
         seconds=hunt.seconds + time.perf_counter() - start,
@@ -123,7 +126,7 @@ def _lack_of_evidence(hunt: Hunt, left_out: Counter[str], file: Coverage | None)
     return ""
 
 
-def _untestable(task: Task, hunt: Hunt, kernels: Kernels) -> str | None:
+def _untestable(plan: Plan, hunt: Hunt, kernels: Kernels) -> str | None:
     """Why no numerical verdict can be given: the kernel never answered as the op does."""
     failures = [each for each in hunt.failures.values() if each.kind != "mutated-input"]
     stopped = hunt.bench.runner.why_stopped
@@ -138,19 +141,19 @@ def _untestable(task: Task, hunt: Hunt, kernels: Kernels) -> str | None:
     if any(n > 1 or not misshapen for n in answered):
         return None
     failure = (misshapen or failures)[0]
-    message, signature = failure.outcome.message, task.spec.signature
+    message, signature = failure.outcome.message, plan.spec.signature
     if message.startswith("NotImplementedError") or stopped:
         return stopped or message
     call = f"{signature.name} is called as f({', '.join(signature.arguments)}): {signature}"
     if misshapen:
         return f"it {message}. {call}"
     plain = [np.zeros_like(array) if is_float(array) else array for array in failure.case.arguments]
-    for name in (each for each in USUAL_DTYPES if each != task.spec.dtype):
+    for name in (each for each in USUAL_DTYPES if each != plan.spec.dtype):
         arguments = [FORMATS[name].round(array) if is_float(array) else array for array in plain]
         with contextlib.suppress(UnsupportedError):
-            other = kernels.open(replace(task.spec, dtype=name))
+            other = kernels.open(replace(plan.spec, dtype=name))
             if other(arguments, [CONTIGUOUS] * len(arguments)).failure != "exception":
-                return f"it does not support {task.spec.dtype} ({message})"
+                return f"it does not support {plan.spec.dtype} ({message})"
     return f"every call raised {message}. {call}. {CALLING}"
 
 

@@ -37,7 +37,8 @@ def sweep(space: Space, rng: np.random.Generator) -> Iterator[Batch]:
     every = swept_sizes(space)
     count = elements = 0
     for turn, sizes in enumerate(itertools.cycle(every)):
-        if turn >= len(every) and (count >= FEWEST_BATCHES or elements > MOST_ELEMENTS):
+        enough = count >= FEWEST_BATCHES or elements > MOST_ELEMENTS or space.op.inputs.costly
+        if turn >= len(every) and enough:
             break
         found = _at(space, rng, sizes, turn)
         if space.quick and len(every) > 1:

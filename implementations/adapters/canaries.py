@@ -6,6 +6,7 @@ import numpy as np
 
 from ...core.dtypes import Array, bits
 from ..outputs import WrongOutputError
+from ..stopwatch import Stopwatch
 from .c_calls import Entry
 
 # By item size. As floats, NaNs that no arithmetic makes afresh.
@@ -37,7 +38,9 @@ class Guarded:
         return bool(written > np.count_nonzero(~self.untouched()))
 
 
-def call_guarded(entry: Entry, *arguments: Array) -> Array | tuple[Array, ...]:
+def call_guarded(
+    entry: Entry, stopwatch: Stopwatch, *arguments: Array
+) -> Array | tuple[Array, ...]:
     call, signature = entry.call, entry.call.signature
     given = [array.shape for array in arguments]
     sizes = {axis: math.prod(shape) for axis, shape in signature.sizes(given).items()}
@@ -50,8 +53,12 @@ def call_guarded(entry: Entry, *arguments: Array) -> Array | tuple[Array, ...]:
         rooms[name].inside[...] = array.reshape(calls, -1)
 
     function, counts = entry.function, [sizes[axis] for axis in call.sizes]
-    for addresses in zip(*(room.addresses for room in rooms.values()), strict=True):
-        function(*addresses, *counts)
+
+    def each_call() -> None:
+        for addresses in zip(*(room.addresses for room in rooms.values()), strict=True):
+            function(*addresses, *counts)
+
+    stopwatch(each_call)
 
     for name, array in zip(signature.arguments, arguments, strict=True):
         if name not in call.results:  # so that an overwritten argument shows

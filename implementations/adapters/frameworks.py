@@ -1,8 +1,9 @@
 """Give a kernel its own kind of array, bit for bit, and take its gradient if asked."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ...core.errors import UnsupportedError, UsageError, describe, require
 from ...core.signatures import Signature
 from ..kernel import Binding, Spec, Traits
 from ..outputs import as_array
+from ..stopwatch import Stopwatch
 
 Function = Callable[..., Any]
 
@@ -57,13 +59,14 @@ def bind_expression(
     source = "\n".join(filter(None, (setup, definition, wrapped.traits.source)))
     if name != "numpy" and f"import {name}" not in setup.splitlines():
         source = f"import {name}\n{source}"
-    return Binding(wrapped.function, Traits(source, wrapped.traits.strided))
+    return replace(wrapped, traits=replace(wrapped.traits, source=source))
 
 
 def _wrap_numpy(spec: Spec, function: Function) -> Binding:
     if spec.settings.device not in (None, "cpu"):
         raise UsageError("--device needs a torch or jax target; pass --framework to say which.")
-    return Binding(function, Traits(""))
+    stopwatch = Stopwatch()
+    return Binding(functools.partial(stopwatch, function), Traits(""), stopwatch)
 
 
 def _wrap_torch(spec: Spec, native: Function) -> Binding:
@@ -77,6 +80,7 @@ def _wrap_torch(spec: Spec, native: Function) -> Binding:
         raise UnsupportedError("Apple's GPUs have no float64")
     # Triton launches on the current device, wherever its tensors lie.
     numbered_gpu = device.startswith("cuda:")
+    stopwatch = Stopwatch(lambda: torch.get_device_module(device).synchronize())
 
     def kernel(*arrays: Array) -> Any:
         with contextlib.ExitStack() as modes:
@@ -97,7 +101,7 @@ def _wrap_torch(spec: Spec, native: Function) -> Binding:
             )
             for storage, array in zip(moved, arrays, strict=True)
         ]
-        result = native(*tensors)
+        result = stopwatch(native, *tensors)
         for storage, copy in zip(storages, moved, strict=True):
             if copy is not storage:
                 storage.copy_(copy)  # so that an overwritten argument shows
@@ -112,7 +116,7 @@ def _wrap_torch(spec: Spec, native: Function) -> Binding:
         lines.append(_MOVE.format(device=device))
         convert = f"moved({convert})"
     lines.append(f"def kernel(*arrays):\n    return native(*({convert} for a in arrays))")
-    return Binding(kernel, Traits("\n".join(lines)))
+    return Binding(kernel, Traits("\n".join(lines)), stopwatch)
 
 
 _MOVE = """\
@@ -142,16 +146,21 @@ def _wrap_jax(spec: Spec, native: Function) -> Binding:
     except (RuntimeError, IndexError, ValueError) as error:
         raise UsageError(f"JAX cannot use --device {spec.settings.device}: {error}") from None
 
+    stopwatch = Stopwatch()
+
+    def finished(*arrays: Any) -> Any:
+        return jax.block_until_ready(native(*arrays))
+
     def kernel(*arrays: Array) -> Any:
         with jax_precision(spec):
-            result = native(*(jax.device_put(array, device) for array in arrays))
-            return jax.tree.map(as_array, result)  # waits, so that an error is raised here
+            result = stopwatch(finished, *(jax.device_put(array, device) for array in arrays))
+            return jax.tree.map(as_array, result)
 
     place = f", jax.devices({platform!r})[{int(index or 0)}]" if platform else ""
     source = f"def kernel(*arrays):\n    return native(*(jax.device_put(a{place}) for a in arrays))"
     if spec.dtype == "float64":
         source = f"jax.config.update('jax_enable_x64', True)\n{source}"
-    return Binding(kernel, Traits(source, strided=False))
+    return Binding(kernel, Traits(source, strided=False), stopwatch)
 
 
 def _listed(names: Iterable[str]) -> str:

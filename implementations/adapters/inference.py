@@ -65,9 +65,13 @@ class InferringKernel:
             self._frameworks.remove("numpy")
         self.traits = self._kernel(self._frameworks[0]).traits
 
-    def __call__(self, arguments: Sequence[Array], layouts: Sequence[str]) -> Outcome:
+    def __call__(
+        self, arguments: Sequence[Array], layouts: Sequence[str], span: float = 0
+    ) -> Outcome:
+        if span and not self._chosen:
+            self(arguments, layouts)
         if self._chosen:
-            return self._chosen(arguments, layouts)
+            return self._chosen(arguments, layouts, span)
         raised: dict[str, Outcome] = {}
         for name in self._frameworks:
             try:

@@ -4,6 +4,7 @@ import functools
 
 from ...core.errors import UsageError
 from ..kernel import Binding, Spec, Traits
+from ..stopwatch import Stopwatch
 from . import c_libraries, c_sources
 from .c_calls import Entry, given_call
 from .canaries import MARGIN, call_guarded
@@ -30,7 +31,9 @@ def bind(spec: Spec, path: str, name: str) -> Binding:
     else:
         entry = c_libraries.entry(spec, path, name)
     source = "\n".join([entry.source, _ROOM, _kernel_source(entry)])
-    return Binding(functools.partial(call_guarded, entry), Traits(source, strided=False))
+    stopwatch = Stopwatch()
+    function = functools.partial(call_guarded, entry, stopwatch)
+    return Binding(function, Traits(source, strided=False), stopwatch)
 
 
 def _kernel_source(entry: Entry) -> str:

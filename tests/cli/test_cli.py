@@ -131,7 +131,7 @@ def test_jobs_give_the_same_results(cli):
     def cells(jobs):
         cli(f"compare naive stable --max-n 9 --max-rows 9 --dtype float32,float64 --jobs {jobs}")
         saved = json.loads(Path("softfuzz-report/run.json").read_text())["cells"]
-        return [cell | {"seconds": 0} for cell in saved]
+        return [cell | {"seconds": 0, "timing": None} for cell in saved]
 
     assert cells(1) == cells(2)
 

@@ -128,14 +128,13 @@ def save_tensors(name, **tensors):
 
 
 @pytest.mark.parametrize("name", ["x.pt", "x.safetensors"])
-def test_float8_is_skipped_beside_logits_and_refused_in_their_place(name):
+def test_float8_logits_are_read_and_a_type_that_is_not_known_is_refused(name):
     import torch
 
-    logits, scale = torch.from_numpy(X), torch.ones(2)
-    save_tensors(name, logits=logits, scale=scale.to(torch.float8_e4m3fn))
-    np.testing.assert_array_equal(rows_of(name), X)
-    assert [part.split()[0] for part in read_logits(name).skipped] == ["scale"]
-    save_tensors(name, logits=logits.to(torch.float8_e5m2), scale=scale)
+    logits = torch.tensor([[1.5, -448, 0.25], [0, 2, 3]])
+    save_tensors(name, logits=logits.to(torch.float8_e4m3fn))
+    np.testing.assert_array_equal(rows_of(name).astype(np.float32), logits)
+    save_tensors(name, logits=logits.abs().to(torch.float8_e8m0fnu), scale=torch.ones(2))
     with pytest.raises(softfuzz.UsageError, match=r"holds logits .* as float32"):
         read_logits(name)
 

@@ -153,7 +153,10 @@ def test_the_strategies_give_valid_rows_on_which_a_sound_kernel_passes(dtype, da
     x = data.draw(softfuzz.strategies.logits(dtype))
     assert (x.dtype.name, x.ndim) == (dtype, 2)
     assert np.isfinite(x.astype(float).max(axis=1)).all()
-    assert softfuzz.judge("softmax", kernels.Textbook().kernel("softmax")(x), x).passed
+    stored_only = x.itemsize == 1  # nothing is computed in float8
+    got = kernels.Textbook().kernel("softmax")(x.astype(np.float32) if stored_only else x)
+    assert softfuzz.judge("softmax", got.astype(x.dtype), x).passed
+    assert not softfuzz.judge("softmax", np.full_like(x, 2), x).passed
 
 
 def test_any_rank_is_judged_over_its_last_axis():

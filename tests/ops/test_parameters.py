@@ -16,7 +16,7 @@ from softfuzz.implementations.builtin import function_of
 from softfuzz.implementations.isolation import Kernels
 from softfuzz.ops import OPS
 from softfuzz.running.group import SWEEP_SEED, bench_for
-from softfuzz.running.job import Task, ops_for
+from softfuzz.running.job import Plan, ops_for
 from softfuzz.search.sweep import sweep
 from zoo import attention_kernels, fused_kernels, gpu_kernels, kernels
 
@@ -29,8 +29,8 @@ def failing_ops(kernel, **options):
     """Those that the first sweep catches. It spares the time of shrinking."""
     chosen = parse_settings(options)
     for op in ops_for(chosen):
-        task = Task.of("kernel", kernel, op, chosen.dtype[0], chosen)
-        bench = bench_for(task, Kernels(isolate=False))
+        plan = Plan.of("kernel", kernel, op, chosen.dtype[0], chosen)
+        bench = bench_for(plan, Kernels(isolate=False))
         batches = sweep(bench.space, np.random.default_rng(SWEEP_SEED), first=True)
         with np.errstate(all="ignore"):
             if any(bench.attempt(batch.case, fresh=False).faults for batch in batches):

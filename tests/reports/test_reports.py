@@ -66,7 +66,7 @@ def test_the_page_stands_alone_and_keeps_users_text_as_text(report):
     for text in (Path("out/report.html").read_text(), report._repr_html_()):
         page = Page(text)
         assert not {"script", "img", "link"} & set(page.tags)
-        assert page.tags.count("svg") == 3
+        assert page.tags.count("svg") == 4
         assert '<script>alert("x")</script>' in page.text
         parts = ("Findings", "overflow 88.72", "subnormal results: kept", "Not tested", "Seed 0")
         assert re.search(".*".join(parts), page.text, re.DOTALL)

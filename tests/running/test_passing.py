@@ -44,7 +44,13 @@ def test_a_mutant_passes_with_the_loosest_options(kernel, options):
 
 
 def test_there_are_none_for_a_fault_on_ordinary_rows():
-    assert passes_with(kernels.CubicExp().kernel("softmax"), max_n=4) == ""
+    assert passes_with(lambda x: SOFTMAX(x) / np.float32(2), max_n=4) == ""
+
+
+def test_an_approximate_kernel_is_offered_the_least_round_accuracy():
+    kernel = kernels.CubicExp().kernel("softmax")
+    assert passes_with(kernel, max_n=4) == "--accuracy 1e-3"
+    assert not softfuzz.check(kernel, **SMALL | {"max_n": 4, "accuracy": 5e-4})
 
 
 def test_options_that_uncover_another_fault_are_not_given():

@@ -62,7 +62,7 @@ def test_the_length_onset_is_exact():
 def test_one_seed_gives_one_result_whatever_the_company():
     def cell(seed, *company):
         report = softfuzz.compare([*company, "stable"], dtype="float32", seed=seed, max_n=33)
-        return repr(replace(report.run.cells[-1], seconds=0, settings=None))
+        return repr(replace(report.run.cells[-1], seconds=0, timing=None, settings=None))
 
     assert cell(1) == cell(1, "naive") != cell(2)
 

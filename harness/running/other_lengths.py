@@ -1,0 +1,33 @@
+"""Try a kernel at lengths that its task does not promise. What that shows is no verdict."""
+
+import numpy as np
+
+from ..core.errors import UsageError
+from ..search.bench import Bench
+from ..search.sampled import sample, swept_sizes
+from ..shrinking.shapes import cut
+
+
+def other_lengths(bench: Bench) -> list[str]:
+    """Notes on each axis one shorter, where both the reference and the kernel accept that."""
+    space = bench.space
+    (sizes,) = swept_sizes(space)
+    case = sample(space, np.random.default_rng(0), sizes, next(iter(space.op.inputs.samplers))).case
+    apart = Bench(bench.runner, space, bench.judge)  # which the search does not watch
+    right, wrong = list[str](), list[str]()
+    for axis in (axis for axis, size in case.sizes.items() if size > 1):
+        shorter = cut(case, axis, np.arange(case.sizes[axis] - 1))
+        try:
+            if bench.judge.is_undefined(shorter):
+                continue
+            trial = apart.attempt(shorter, fresh=False)
+            if trial.wrong:
+                trial = apart.measured(trial, "confirm")
+        except UsageError:
+            continue
+        if trial.outcome.failure != "exception":
+            shapes = " and ".join(dict.fromkeys(str(each.shape) for each in shorter.arguments))
+            (wrong if trial.faults else right).append(shapes)
+    found = {"wrong at": wrong, "right at": right}
+    text = "; ".join(f"{word} {', '.join(shapes)}" for word, shapes in found.items() if shapes)
+    return [f"beyond the task's shapes: {text}"] if text else []
