@@ -3,6 +3,7 @@
 import math
 import timeit
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from ..core.heap import keep_temporaries_on_the_heap
@@ -22,8 +23,8 @@ class Stopwatch:
 
         def seconds_for_each(calls: int) -> float:
             self.synchronise()
-            loop = timeit.timeit(lambda: function(*arguments), number=calls)
-            return (loop + timeit.timeit(self.synchronise, number=1)) / calls
+            loop = timeit.timeit(lambda: function(*arguments), timer=perf_counter, number=calls)
+            return (loop + timeit.timeit(self.synchronise, timer=perf_counter, number=1)) / calls
 
         if self.span:
             self.seconds = seconds_for_each(1)

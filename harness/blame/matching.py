@@ -176,6 +176,11 @@ def blamed(probed: Probed, format: Format, names: Sequence[str], clues: Clues) -
                     map(tally.get, _AGAINST)
                 ):
                     return best
+    if sum(each.work for each in everything) > MOST_WORK and (best is None or best.noise):
+        # One that predicts its values may have had no turn. The plainest still gets one.
+        outermost = next(iter(lineup.scalable()), None)
+        factor = outermost and _scaled(outermost, lineup.failure, format)
+        return factor if factor and _tally(factor, probed, format)[Prediction.EXACT] else None
     return best
 
 

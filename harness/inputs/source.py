@@ -8,6 +8,8 @@ from ..core.settings import LONGEST_ROW
 from .case import Case
 from .draw import Draw
 
+COSTLY = 2**18
+
 Sizes = Mapping[str, int]  # by the names of axes
 Arrays = Mapping[str, Array]  # some of a call's arguments, by name; the op adds the rest
 Sampler = Callable[[Draw, Sizes], Arrays]
@@ -32,7 +34,7 @@ class Source:
     fit: Fit = within_roles
     domain: str = ""  # what lies outside it, in words
     note: str = ""  # how its shapes differ from those that the user gave
-    costly: bool = False  # so each sampler has one turn, and the search ends there
+    cost: int = 0  # values that judging one call computes, where the user has no say in its size
     masks: bool = True  # whether −inf is in the domain
     nan: bool = True  # whether NaN and +inf are
     longest: int = LONGEST_ROW  # of the rows in a sweep
@@ -45,3 +47,8 @@ class Source:
     swept_sizes: Sequence[Sizes] = ()
     # Raises UsageError if a user's arrays, each fine in its role, do not go together.
     validation: Callable[[Case], None] = lambda case: None
+
+    @property
+    def costly(self) -> bool:
+        """Each sampler then has one turn, and the search ends there."""
+        return self.cost > COSTLY

@@ -31,7 +31,6 @@ LARGEST_STEP = 2**22
 WORK, FEWEST_SAMPLERS = 2**25, 24
 # A task's sizes are not the user's to choose, so it may be larger, and then gets fewer inputs.
 LARGEST_TASK_STEP = 2**25
-COSTLY = 2**18  # values, over all steps of a task
 # A snippet and the code that calls a kernel have these names already.
 TAKEN = {
     "f",
@@ -181,7 +180,7 @@ def example_op(
         roles,
         returns,
         expectation(reference, calling),
-        replace(_source(roles, lengths, turns), costly=is_task and work > COSTLY),
+        replace(_source(roles, lengths, turns), cost=work * is_task),
         logits=None,
         by=tuple(wanted or (names[at] for at, array in floats.items() if array.size > 1)),
         lengths=lengths,

@@ -14,6 +14,8 @@ from ..search.hunt import Hunt
 from ..search.trial import Failure
 from .gating import Gated
 
+MOST_COST = 2**23  # past this, shrinking and diagnosis would take minutes
+
 
 def findings_of(hunt: Hunt, gated: Gated, proof: Failure | None) -> list[Finding]:
     """`proof` is the confirmed new failure, if there is one. Without it, no finding is new."""
@@ -33,7 +35,9 @@ def findings_of(hunt: Hunt, gated: Gated, proof: Failure | None) -> list[Finding
         found = finding_of(hunt.bench, trial, each.kind, "baseline")
         found = replace(found, cause=each.cause, onset=each.onset, remedy=remedy(each.cause or ""))
         add([(found, trial)], "grown" if grown else "known", grown or "")
-    if proof:
+    if proof and hunt.bench.space.op.inputs.cost > MOST_COST:
+        add([as_it_was(hunt.bench, proof, "each call of the task takes so much work")], "new")
+    elif proof:
         grown_faults = {(each.kind, each.cause) for each in gated.grown}
         # A change to what is known already can be shrunk only where the two can be told apart.
         distinct = [each for each in gated.new if _is_distinct(gated, each)]

@@ -46,7 +46,12 @@ def passing_options(plan: Plan, hunt: Hunt, cell: Cell, search: Search) -> str:
     settings, findings = plan.spec.settings, cell.findings
     if cell.verdict != "fail" or cell.recorded:
         return ""
-    if settings.quick or settings.time or hunt.bench.runner.stopped:
+    if (
+        settings.quick
+        or settings.time
+        or hunt.bench.space.op.inputs.costly
+        or hunt.bench.runner.stopped
+    ):
         return ""
     erratic = any(each.before or each.inside or not each.repeatable for each in findings)
     if erratic or hunt.failed_calls["timeout"] or hunt.kernel_seconds > SLOW_SECONDS:

@@ -11,30 +11,14 @@ from hypothesis import strategies as st
 
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
-from softfuzz.core.settings import parse_settings
 from softfuzz.implementations.builtin import function_of
-from softfuzz.implementations.isolation import Kernels
 from softfuzz.ops import OPS
-from softfuzz.running.group import SWEEP_SEED, bench_for
-from softfuzz.running.job import Plan, ops_for
-from softfuzz.search.sweep import sweep
 from zoo import attention_kernels, fused_kernels, gpu_kernels, kernels
+from zoo.sweeping import failing_ops
 
 HALF_TYPES = ("float16", "bfloat16")
 # These need more rows or keys than --quick sends.
 FULL_SWEEP = ("MeanOfChunks", "CotangentReadAsContiguous", "AveragesItsSplits", "WindowOneTooWide")
-
-
-def failing_ops(kernel, **options):
-    """Those that the first sweep catches. It spares the time of shrinking."""
-    chosen = parse_settings(options)
-    for op in ops_for(chosen):
-        plan = Plan.of("kernel", kernel, op, chosen.dtype[0], chosen)
-        bench = bench_for(plan, Kernels(isolate=False))
-        batches = sweep(bench.space, np.random.default_rng(SWEEP_SEED), first=True)
-        with np.errstate(all="ignore"):
-            if any(bench.attempt(batch.case, fresh=False).faults for batch in batches):
-                yield op
 
 
 @pytest.mark.parametrize("mutant", [*fused_kernels.MUTANTS, *attention_kernels.MUTANTS], ids=str)

@@ -1,0 +1,47 @@
+"""The kernels here move a clock of their own, so no test depends on the machine's speed."""
+
+import numpy as np
+import pytest
+
+import softfuzz
+from zoo import kernels
+
+SOFTMAX = kernels.Textbook().kernel("softmax")
+SMALL = {"dtype": "float32", "max_n": 40, "max_rows": 8, "quick": True}
+
+
+@pytest.fixture
+def taking(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("softfuzz.implementations.stopwatch.perf_counter", lambda: now[0])
+
+    def taking(seconds_a_logit, error=0.0):
+        def kernel(x):
+            now[0] += seconds_a_logit * x.size
+            return SOFTMAX(x) * np.float32(1 + error)
+
+        return kernel
+
+    return taking
+
+
+def test_each_kernel_is_timed_at_the_shape_asked_for(taking):
+    targets = {"slow": taking(4e-5), "fast": taking(1e-5)}
+    summary = softfuzz.compare(targets, bench="8x25", **SMALL).summary
+    assert list(summary.time_us) == pytest.approx([8000, 2000])
+    assert list(summary.speed) == pytest.approx([0.25, 1])
+
+
+def test_only_a_kernel_that_another_beats_on_both_counts_is_unmarked(taking):
+    targets = {"exact": taking(4e-5), "fast": taking(1e-5, 1e-4), "worst": taking(8e-5, 1e-3)}
+    cells = softfuzz.compare(targets, bench="8x25", accuracy=1e-2, **SMALL).run.cells
+    assert [cell.timing.unbeaten for cell in cells] == [True, True, False]
+    assert {cell.verdict for cell in cells} == {"pass"}
+
+
+@pytest.mark.parametrize(
+    ("bench", "message"), [("0x5", "ROWSxLENGTH"), ("big", "ROWSxLENGTH"), ("8x99", "forbid")]
+)
+def test_a_bad_shape_is_refused_by_name(bench, message):
+    with pytest.raises(softfuzz.UsageError, match=message):
+        softfuzz.compare(["stable"], bench=bench, **SMALL)
