@@ -30,6 +30,7 @@ from ..running.tasks import task_jobs
 from .console import progress_bar, show
 
 INTERRUPTED_STATUS = 130  # as shells report SIGINT
+MOST_WORKERS = 4  # by default; each has processes of its own for the kernels
 _PATHS = ("inputs", "task", "out", "junit", "baseline")
 
 
@@ -79,6 +80,8 @@ def compare(targets: Sequence[str], options: dict[str, Any], default_out: str) -
         raise UsageError("No built-in computes this, so name the targets to compare.")
     out = options.get("out", default_out)
     bench = parse_bench(options.get("bench"))
+    if options.get("device", "cpu") == "cpu":  # on a GPU, the workers would share its memory
+        options = {"jobs": min(_free_cores(), MOST_WORKERS)} | options
     run = _run(_jobs(targets, options), USUAL_DTYPES, options, out, _verdict_lines, bench=bench)
     lines = ["", *terminal.comparison_lines(run)]
     try:
@@ -86,6 +89,10 @@ def compare(targets: Sequence[str], options: dict[str, Any], default_out: str) -
     finally:
         show(lines, err=options.get("json", False))
     return 2 if all(cell.verdict == "untested" for cell in run.cells) else 0
+
+
+def _free_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _verdict_lines(cell: Cell) -> list[str]:

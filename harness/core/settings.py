@@ -209,7 +209,9 @@ class Settings:
 class RunOptions(Settings):
     """With those that belong to a whole run, and not to a cell."""
 
-    jobs: Declared[int, int] = _option(1, FILES, TEXT, "N", "Cells to run at once.  [default: 1]")
+    jobs: Declared[int, int] = _option(
+        1, FILES, TEXT, "N", "Cells to run at once.  [default: 1; in compare, up to 4]"
+    )
     out: Declared[File | None, File] = _option(None, FILES, PATH, "DIR", "The report's folder.")
 
 

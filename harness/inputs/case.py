@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -16,9 +17,8 @@ Arrays = tuple[Array, ...]
 class Case:
     roles: Mapping[str, Role]  # in the order of the call
     arrays: Mapping[str, Array]
-    strides: Mapping[str, str] = field(
-        default_factory=dict
-    )  # the layouts other than the roles' own
+    # The layouts other than the roles' own.
+    strides: Mapping[str, str] = field(default_factory=dict)
     before: "Case | None" = None  # a call to make first
 
     def __getitem__(self, name: str) -> Array:
@@ -36,8 +36,8 @@ class Case:
             for name, role in self.roles.items()
         )
 
-    @property
-    def sizes(self) -> dict[str, int]:
+    @cached_property
+    def sizes(self) -> Mapping[str, int]:
         return {
             axis: size
             for name, array in self.arrays.items()
@@ -58,7 +58,7 @@ class Case:
         return sum(array.size for array in self.arrays.values())
 
     def with_arrays(self, **arrays: Array) -> "Case":
-        return replace(self, arrays={**self.arrays, **arrays})
+        return Case(self.roles, {**self.arrays, **arrays}, self.strides, self.before)
 
     def take(self, axis: str, kept: Array) -> "Case":
         """Select or repeat entries along a named axis, in every argument that has it."""

@@ -217,7 +217,10 @@ def expect(op: Op, precision: Precision, case: Case, tier: Tier) -> list[Expecta
     if check := formula.second_check(case):
         claims[0] = replace(claims[0], shape=check)
     rows = SpecialRows(op, case)
-    return [Expectation(claim, rows, own) for claim, own in zip(claims, precisions, strict=True)]
+    expected = [Expectation(each, rows, own) for each, own in zip(claims, precisions, strict=True)]
+    if step := op.params.get("out_scale"):  # a quantised result's last place is a step of its grid
+        expected[0].spacing = np.full(expected[0].true.shape, step)
+    return expected
 
 
 def expect_exactly(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,26 @@ ROWS_HELD = 16  # in one call of an op that computes its logits from other argum
 MOST_LISTED = 8  # parts of a file that are named; a checkpoint may have hundreds
 
 
+class _Rows(NamedTuple):
+    rounded: Array
+    # One value for each row:
+    peak: Array
+    fair: Array  # it is within the limits
+    overflows: Array  # a finite logit became +inf
+    masked: Array  # a finite logit became −inf
+
+
+def _sorted_out(space: Space, chunk: Array) -> _Rows:
+    x = chunk if chunk.dtype == np.float32 else wide(chunk)
+    rounded, none = space.format.round(x), np.zeros(len(x), bool)
+    peak, bound = x.max(axis=1), space.format.at_most(space.max_abs or np.inf)
+    if -bound <= float(x.min()) and float(peak.max()) <= bound:  # as nearly all real logits are
+        return _Rows(rounded, peak, none | space.n.allows(x.shape[1]), none, none)
+    x = wide(rounded)
+    overflows, masked = _becomes(np.inf, chunk, x), _becomes(-np.inf, chunk, x)
+    return _Rows(rounded, x.max(axis=1), space.inside(x) & ~overflows, overflows, masked)
+
+
 def given_batches(
     space: Space, rng: np.random.Generator, tensors: Iterable[Tensor], skipped: Counter[str]
 ) -> Iterator[Batch]:
@@ -26,14 +47,11 @@ def given_batches(
     """
     for tensor in tensors:
         for start, chunk in tensor.chunks():
-            rounded = space.format.round(wide(chunk))
-            x = wide(rounded)
-            overflows = _becomes(np.inf, chunk, x)
-            fair = space.inside(x) & ~overflows
+            rounded, peak, fair, overflows, _ = _sorted_out(space, chunk)
             skipped[f"overflow {space.format.name}"] += int(overflows.sum())
             skipped["lie outside the limits"] += int((~fair & ~overflows).sum())
             # Special rows go apart, as a kernel may refuse them.
-            ordinary = np.isfinite(x.max(axis=1))
+            ordinary = np.isfinite(peak)
             for chosen in (np.flatnonzero(fair & ordinary), np.flatnonzero(fair & ~ordinary)):
                 most = max(1, len(chosen)) if space.op.signature.by_rows else ROWS_HELD
                 step = space.rows.nearest(most)
@@ -57,7 +75,8 @@ def _case(space: Space, rng: np.random.Generator, x: Array) -> Case | None:
         case = op.plain(space.format, x)
     fitted = space.fit(case)
     held = op.view.holding(x, {})
-    same = (np.array_equal(wide(fitted[name]), wide(held[name]), equal_nan=True) for name in held)
+    changed = (name for name in held if fitted[name] is not held[name])
+    same = (np.array_equal(wide(fitted[key]), wide(held[key]), equal_nan=True) for key in changed)
     return fitted if all(same) else None
 
 
@@ -83,14 +102,12 @@ def coverage(space: Space, file: LogitsFile) -> Coverage:
     rows = telling_rows = 0
     for tensor in file:
         for _, chunk in tensor.chunks():
-            x = wide(space.format.round(wide(chunk)))
-            fair = space.inside(x) & ~_becomes(np.inf, chunk, x)
-            peak = x.max(axis=1)
+            x, peak, fair, _, masked = _sorted_out(space, chunk)
             kinds = {
                 "holding NaN": np.isnan(peak),
                 "holding +inf": peak == np.inf,
                 "fully masked": peak == -np.inf,
-                "with a logit that overflows downward, as a mask": _becomes(-np.inf, chunk, x),
+                "with a logit that overflows downward, as a mask": masked,
             }
             counts.update({kind: int((found & fair).sum()) for kind, found in kinds.items()})
             rows += len(x)

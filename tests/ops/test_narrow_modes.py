@@ -19,6 +19,13 @@ def test_sound_kernels_pass_in_each_mode_and_faulty_ones_fail(name):
     assert not missed
 
 
+@pytest.mark.parametrize("library", ["torch", "onnxruntime"])
+def test_a_librarys_quantised_softmax_is_half_a_step_off(library):
+    result = softfuzz.check(library, dtype="uint8", params={"scale": 0.1}, quick=True, max_n=33)
+    assert result.passed
+    assert result.report.summary.max_ulp[0] == pytest.approx(0.5, abs=0.01)
+
+
 @pytest.mark.parametrize(("error", "passes"), [(9e-4, True), (1.1e-3, False)])
 def test_an_accuracy_is_kept_to_in_one_line(error, passes):
     got = softmax(X) * np.float32(1 + error)
