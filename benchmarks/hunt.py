@@ -15,7 +15,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # each process has one core
 import pandas as pd
 
 import softfuzz
-from softfuzz.core.dtypes import FORMATS
+from softfuzz.core.dtypes import USUAL_DTYPES
 from softfuzz.ops import OPS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -90,7 +90,7 @@ def main(effort="1", *families):
         runs = [
             pool.submit(hunt, family, dtype, effort)
             for family in families or FAMILIES
-            for dtype in FORMATS
+            for dtype in USUAL_DTYPES
         ]
         summary = pd.concat((each for run in runs for each in run.result()), ignore_index=True)
     worst = summary.loc[summary.groupby(["family", "grade", "op"]).budget_used.idxmax()]

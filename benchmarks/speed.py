@@ -15,7 +15,7 @@ import mpmath
 import numpy as np
 
 import softfuzz
-from softfuzz.core.dtypes import FORMATS
+from softfuzz.core.dtypes import FORMATS, USUAL_DTYPES
 from softfuzz.implementations.builtin import function_of, stable
 from softfuzz.inputs.draw import Draw
 from softfuzz.ops import OPS
@@ -106,7 +106,7 @@ def main(names):
     for name, label in (("flint", "python-flint loop"), ("numpy", "NumPy's softmax, the limit")):
         row(label, "float64", (f"{rates[n][name] / base[n]:.0f}×" for n in LENGTHS))
     for op in (OPS[name] for name in names or SHOWN):
-        for dtype in FORMATS if op.name == "softmax" else ("float64", "float32"):
+        for dtype in USUAL_DTYPES if op.name == "softmax" else ("float64", "float32"):
             format = FORMATS[dtype]
             figures = [f"{judge_rate(op, format, n) / base[n]:.0f}×" for n in LENGTHS]
             row(op.name, dtype, figures, f"{run_rate(op, format) / base[1024]:.0f}×")

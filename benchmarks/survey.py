@@ -8,10 +8,11 @@ A snippet is shown only if, run without softfuzz, it prints the wrong value agai
 import subprocess
 import sys
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import softfuzz
-from softfuzz.core.dtypes import FORMATS
+from softfuzz.core.dtypes import USUAL_DTYPES
 from softfuzz.implementations.adapters.libraries import LIBRARIES
 from softfuzz.ops import OPS
 
@@ -25,7 +26,15 @@ where it names none, the symptom is shown.
 
 {versions}; {hardware}.
 
-A dash is an op or dtype that the library lacks. Gradients go through autograd.
+A dash is an op or dtype that the library lacks. Gradients go through autograd. Under each table is
+one reproducer for each cause.
+"""
+SCALES = (0.003, 0.1, 2)
+QUANTISED = f"""## Quantised softmax
+
+`torch.ops.quantized.softmax`, ONNX Runtime's QLinearSoftmax and
+[LiteRT's](../examples/litert_softmax.py), at input scales of {", ".join(map(str, SCALES))}. Beside
+each verdict is the largest error, in steps of the output's grid.
 """
 ATTENTION = {"op": "attention", "quick": True}
 CAUSAL = ATTENTION | {"causal": True}
@@ -56,17 +65,16 @@ def verdict(cell):
 
 
 def section(library, rows):
-    lines = [f"## {library}", "", f"| op | {' | '.join(FORMATS)} |", "| --- " * 5 + "|"]
+    lines = [f"## {library}", "", f"| op | {' | '.join(USUAL_DTYPES)} |", "| --- " * 5 + "|"]
     tested = {label: cells for label, cells in rows.items() if any(cell.groups for cell in cells)}
     lines += [f"| {label} | {' | '.join(map(verdict, cells))} |" for label, cells in tested.items()]
     lines.append("")
     shown = set()
     for label, cells in tested.items():
         for finding in (finding for cell in cells for finding in cell.findings):
-            # One reproducer will do for a fault that several dtypes or variants share.
-            if (
-                fault := (finding.op, finding.cause or finding.kind)
-            ) in shown or not finding.position:
+            # One reproducer will do for a fault that several ops, dtypes or variants share.
+            fault = finding.cause or finding.kind
+            if fault in shown or not finding.position or finding.file:
                 continue
             shown.add(fault)
             confirm(finding)
@@ -82,10 +90,26 @@ def survey(library):
     for suffix, options in VARIANTS:
         if options.get("grad") and library not in ("torch", "jax"):
             continue
-        run = softfuzz.compare([library], **{"quick": library == "jax"} | options).run
+        run = softfuzz.compare([library], jobs=2, **{"quick": library == "jax"} | options).run
         for cell in run.cells:
             rows.setdefault(cell.op + suffix, []).append(cell)
     return rows, run
+
+
+def quantised():
+    lines = [QUANTISED, "| library | int8 | uint8 |", "| --- " * 3 + "|"]
+    targets = {"torch": "torch", "onnxruntime": "onnxruntime"}
+    if find_spec("ai_edge_litert"):
+        targets[f"LiteRT {version('ai-edge-litert')}"] = "examples/litert_softmax.py:softmax"
+    for name, target in targets.items():
+        shown = []
+        for dtype in ("int8", "uint8"):
+            runs = (softfuzz.check(target, dtype=dtype, params={"scale": s}).run for s in SCALES)
+            cells = [cell for run in runs for cell in run.cells]
+            steps = max(cell.statistics.max_ulp for cell in cells)
+            shown.append(f"{', '.join(dict.fromkeys(map(verdict, cells)))}, {steps:.2f}")
+        lines.append(f"| {name} | {' | '.join(shown)} |")
+    return "\n".join(lines)
 
 
 def main(page):
@@ -94,7 +118,7 @@ def main(page):
     versions = ", ".join(f"{name} {version(name)}" for name in (*LIBRARIES, "numpy"))
     sections = [section(library, rows) for library, (rows, _) in results.items()]
     head = HEAD.format(versions=versions, hardware=run.hardware)
-    Path(page).write_text("\n".join([head, "\n\n".join(sections)]).rstrip() + "\n")
+    Path(page).write_text("\n".join([head, "\n\n".join([*sections, quantised()])]).rstrip() + "\n")
 
 
 if __name__ == "__main__":

@@ -34,9 +34,10 @@ def verdict_line(cell: Cell) -> str:
     used = number(statistics.budget_used, 2)
     half = cell.inside and cell.dtype in ("float16", "bfloat16")
     steps = f", and it works in {cell.inside}" if half else ""
+    reasons = "rounding and its stated accuracy" if cell.settings.accuracy else "rounding"
     return (
         f"PASS  {title(cell)}: {statistics.elements:,} values; the worst error is {used} of what "
-        f"rounding can explain{steps}"
+        f"{reasons} can explain{steps}"
     )
 
 

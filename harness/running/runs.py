@@ -177,6 +177,7 @@ def _ticker(progress: Progress, done: int, total: int) -> Callable[[], None]:
     return tick
 
 
+@np.errstate(all="ignore")
 def _run_isolated(plans: Sequence[Plan], baseline: Baseline, allowance: Allowance) -> list[Cell]:
     return run_group(plans, _WORKER, baseline, allowance)
 

@@ -129,7 +129,8 @@ def test_a_bad_config_is_named(cli, write, table, message):
 
 def test_jobs_give_the_same_results(cli):
     def cells(jobs):
-        cli(f"compare naive stable --max-n 9 --max-rows 9 --dtype float32,float64 --jobs {jobs}")
+        options = f"--max-n 9 --max-rows 9 --dtype float32,float64 --jobs {jobs}"
+        assert not cli(f"compare naive stable {options}").stderr
         saved = json.loads(Path("softfuzz-report/run.json").read_text())["cells"]
         return [cell | {"seconds": 0, "timing": None} for cell in saved]
 
