@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import softfuzz
-from softfuzz.judging import closeness, noisy
+from softfuzz.judging import closeness, noise_test
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from zoo.plain_references import reference_of
@@ -124,11 +124,11 @@ def _largest_share(pair, arguments):
     shares = [0.0]
 
     def judged(*given):
-        outputs = noisy.judged(*given)
+        outputs = noise_test.judged(*given)
         shares.extend(max(each.used.max(), each.factor_used) for each in outputs.values())
         return outputs
 
-    every_run = noisy.Effort({noisy.ONE_TEST.runs: 1})
+    every_run = noise_test.Effort({noise_test.ONE_TEST.runs: 1})
     with mock.patch.multiple(closeness, judged=judged, ONE_TEST=every_run):
         outcome(pair.kernel(*arguments), pair.reference, *arguments, grad=pair.grad)
     return max(shares)

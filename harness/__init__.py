@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     from .core.errors import UsageError as UsageError
     from .core.records import Finding as Finding
     from .judging.closeness import assert_close as assert_close
-    from .judging.public import exact as exact
-    from .judging.public import judge as judge
+    from .judging.judgement import exact as exact
+    from .judging.judgement import judge as judge
     from .reports.report import Report as Report
-    from .scanning.public import scan as scan
+    from .scanning.scan import scan as scan
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "Finding": "core.records",
@@ -32,9 +32,9 @@ _HOMES = {
     "assert_stable": "api",
     "check": "api",
     "compare": "api",
-    "exact": "judging.public",
-    "judge": "judging.public",
-    "scan": "scanning.public",
+    "exact": "judging.judgement",
+    "judge": "judging.judgement",
+    "scan": "scanning.scan",
 }
 _MODULES = ("formula", "strategies")
 __all__ = [*_HOMES, *_MODULES]

@@ -77,7 +77,12 @@ def _message(cells: Sequence[Cell], interface: Interface) -> str:
 
 @taking(CheckOptions)
 def check(target: Target, **options: Any) -> Result:
-    """Search for faults in one kernel."""
+    """Search for faults in one kernel.
+
+    >>> import softfuzz
+    >>> softfuzz.check("naive", dtype="float32", quick=True).findings[0].cause
+    'no-shift'
+    """
     return _check(target, **options)
 
 
@@ -108,7 +113,11 @@ def _check(
 
 @taking(CheckOptions)
 def assert_stable(target: Target, **options: Any) -> None:
-    """Raise AssertionError, with a reproducer and a cause, unless `check` passes."""
+    """Raise AssertionError, with a reproducer and a cause, unless `check` passes.
+
+    >>> import softfuzz
+    >>> softfuzz.assert_stable("stable", op="log_softmax", dtype="float32", quick=True)
+    """
     __tracebackhide__ = True
     # The plugin is loaded by pytest, or not at all.
     session = getattr(sys.modules.get(f"{__package__}.pytest_plugin"), "session", None)
@@ -137,7 +146,12 @@ def compare(
     bench: object = None,
     **options: Any,
 ) -> Report:
-    """Run several kernels on the same inputs; by default, the built-ins."""
+    """Run several kernels on the same inputs; by default, the built-ins.
+
+    >>> import softfuzz
+    >>> softfuzz.compare(["naive", "stable"], dtype="float32", quick=True).summary.verdict.tolist()
+    ['fail', 'pass']
+    """
     settings = parse_settings(options)
     if targets is None:
         targets = builtins_for(ops_for(settings))

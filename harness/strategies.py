@@ -126,7 +126,12 @@ def recipes(
 def logits(
     dtype: DTypeLike = "float32", *, max_n: int | None = None, masks: bool = True
 ) -> st.SearchStrategy[Array]:
-    """Arrays of shape (rows, n): short rows, and expanded recipes."""
+    """Arrays of shape (rows, n): short rows, and expanded recipes.
+
+    >>> import hypothesis, softfuzz
+    >>> hypothesis.find(softfuzz.strategies.logits("float16"), lambda x: True).dtype
+    dtype('float16')
+    """
     return short_rows(dtype, max_n=min(8, max_n or 8), masks=masks) | recipes(
         dtype, max_n=max_n, masks=masks
     ).map(Recipe.expand)
@@ -175,7 +180,13 @@ def arguments(
     causal: bool = False,
     params: Mapping[str, Any] | None = None,
 ) -> st.SearchStrategy[tuple[Array, ...]]:
-    """Whole tuples of an op's arguments, inside its domain."""
+    """Whole tuples of an op's arguments, inside its domain.
+
+    >>> import hypothesis, softfuzz
+    >>> x, labels = hypothesis.find(softfuzz.strategies.arguments("cross_entropy"), len)
+    >>> len(x) == len(labels)
+    True
+    """
     definition, format = op_named(op, params, causal), format_of(dtype)
     longest, masks = (
         min(max_n or definition.inputs.longest, definition.inputs.longest),

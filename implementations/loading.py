@@ -17,7 +17,7 @@ from ..core.errors import InapplicableError, UnsupportedError, UsageError, choos
 from ..core.naming import name_of as name_of
 from ..core.naming import target_of as target_of
 from . import builtin, neighbours
-from .adapters import functions, libraries, native, onnx_models
+from .adapters import libraries, native, onnx_models, python_functions
 from .kernel import Kernel, LocalKernel, Spec, Target
 from .task_models import Task
 
@@ -31,7 +31,7 @@ def load(spec: Spec) -> Kernel:
     if spec.settings.task:
         return _load_solution(spec, load_task(spec.settings.task))
     if not isinstance(target, str):
-        return functions.load(spec, target, _import_line(target_of(target)))
+        return python_functions.load(spec, target, _import_line(target_of(target)))
     if spec.signature.weights and (":" not in target or declares_dtypes(target)):
         raise InapplicableError("it has no parameters")
     if spec.settings.like and not _takes_any_shape(spec, target):
@@ -58,9 +58,9 @@ def load(spec: Spec) -> Kernel:
     place, name = _split(target)
     function, setup = _function(place, name), _import_line(target)
     if not place.endswith(".py"):
-        return functions.load(spec, function, setup)
+        return python_functions.load(spec, function, setup)
     folder = Path(place).resolve().parent
-    return functions.load(spec, function, setup, lambda: neighbours.return_to(folder))
+    return python_functions.load(spec, function, setup, lambda: neighbours.return_to(folder))
 
 
 def load_task(path: str) -> Task:
@@ -83,7 +83,7 @@ def _load_solution(spec: Spec, task: Task) -> Kernel:
     elif hasattr(function, "parameters") and list(function.parameters()):
         raise UsageError("Under --task, pass the module's class, so that it gets the same weights.")
     # A task's arrays are contiguous, so its solutions may count on that.
-    kernel = functions.load(
+    kernel = python_functions.load(
         replace(spec, settings=replace(spec.settings, framework="torch")), function, setup
     )
     kernel.traits = replace(kernel.traits, strided=False)

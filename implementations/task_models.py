@@ -9,7 +9,7 @@ from typing import Any
 
 from ..core.errors import UsageError, describe, require
 from ..core.settings import Settings
-from .adapters.functions import seeded_torch
+from .adapters.python_functions import seeded_torch
 
 PARTS = ("Model", "get_inputs", "get_init_inputs")
 

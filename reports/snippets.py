@@ -13,7 +13,7 @@ from ..core.dtypes import bits
 from ..core.layouts import CONTIGUOUS, folded, layout_code
 from ..core.records import Finding, Run, Stored
 from ..core.signatures import Signature
-from .arrays import array_code
+from .array_text import array_code
 
 LONGEST_ARRAYS = 1500  # characters; a longer input goes into a file
 

@@ -22,12 +22,6 @@ def _scratch_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
 
 
-@pytest.fixture(autouse=True)
-def second_search(monkeypatch):
-    """The search for `passes_with` is left to its own tests and to those that run the command."""
-    monkeypatch.setattr("softfuzz.running.group.passing_options", lambda *arguments: "")
-
-
 @pytest.fixture
 def write(tmp_path):
     def write(name, text):

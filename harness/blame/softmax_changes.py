@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..budgets.cores import Core, peak, same
+from ..budgets.softmax_steps import SoftmaxSteps, peak, same
 from ..core.dtypes import FORMATS, Array, Format
 from ..core.program import row_sums
 from .changes import HALVES, SHORT_SUM, Function, after, block_edges
@@ -19,13 +19,13 @@ LOG2_E = math.log2(math.e)
 class Variant(NamedTuple):
     cause: str
     mistake: str  # completes "as if", with {} for the softmax
-    core: Core
+    core: SoftmaxSteps
     noise: float = 0.0  # as in Suspect
 
 
-def in_range_of(work: Function) -> Core:
+def in_range_of(work: Function) -> SoftmaxSteps:
     """Its exponentials overflow and underflow, but it has no other rounding to be known by."""
-    return Core(exp=after(work)(np.exp), total=after(work)(row_sums), recomputes=True)
+    return SoftmaxSteps(exp=after(work)(np.exp), total=after(work)(row_sums), recomputes=True)
 
 
 def no_shift(x: Array) -> Array:
@@ -38,7 +38,7 @@ def of_large_logits(format: Format, n: int) -> Iterator[Variant]:
         for absorbed in (None, same):
             core = replace(in_range_of(work), shift=no_shift, absorbed=absorbed)
             yield Variant("no-shift", "{} did not subtract each row's maximum", core)
-    sound = Core(work=works[0])
+    sound = SoftmaxSteps(work=works[0])
     for work in works:
         mistake = "{} subtracted a rounded logsumexp from the logits"
         yield Variant("offset-absorption", mistake, replace(sound, absorbed=work), 1.0)
@@ -62,16 +62,18 @@ def of_rounding(format: Format) -> Iterator[Variant]:
         yield Variant("wrong-shift", f"the maximum in {{}} were rounded to {name}", core)
         mistake = f"{{}} worked from a logsumexp that was stored in {name}"
         for stores in (False, True):
-            yield Variant("low-precision", mistake, Core(absorbed=rounded, stores_output=stores))
+            yield Variant(
+                "low-precision", mistake, SoftmaxSteps(absorbed=rounded, stores_output=stores)
+            )
         mistake = f"the gradient of {{}} squared a sum in {name}"
-        yield Variant("narrow-accumulator", mistake, Core(squared_total=rounded))
+        yield Variant("narrow-accumulator", mistake, SoftmaxSteps(squared_total=rounded))
     for work in dict.fromkeys((format.accumulator, format)):
         for scale in (LOG2_E, 8.0):  # for exp2; and a product of 64 channels, before its scale
-            core = Core(load=functools.partial(_scaled_first, work.nearest, scale))
+            core = SoftmaxSteps(load=functools.partial(_scaled_first, work.nearest, scale))
             mistake = f"{{}} scaled the logits in {work.name} before it subtracted their maximum"
             yield Variant("low-precision", mistake, core, 0.8)
     mistake = "the exp in {} built its exponent from bits, which wrap"
-    yield Variant("low-precision", mistake, Core(exp=_wrapping_exp), 0.8)
+    yield Variant("low-precision", mistake, SoftmaxSteps(exp=_wrapping_exp), 0.8)
 
 
 def _scaled_first(rounded: Function, scale: float, x: Array) -> Array:
@@ -101,7 +103,7 @@ def _shifts(n: int) -> dict[str, Function]:
 
 def _fused(work: Function) -> Iterator[Variant]:
     scale = float(work(np.array(LOG2_E)))
-    core = Core(
+    core = SoftmaxSteps(
         load=lambda x: x * scale,
         shift=after(work)(peak),
         exp=after(work)(np.exp2),
@@ -119,7 +121,7 @@ def _wrapping_exp(x: Array) -> Array:
     return np.asarray(np.exp2(power - whole) * ((whole.astype(np.int32) + 127) << 23).view("f4"))
 
 
-def of_blocks(core: Core, n: int) -> Iterator[Variant]:
+def of_blocks(core: SoftmaxSteps, n: int) -> Iterator[Variant]:
     """Mistakes at the edge of a block, in rows of n."""
     for kept in block_edges(n):
         yield from _of_a_tail(core, kept)
@@ -130,7 +132,7 @@ def of_blocks(core: Core, n: int) -> Iterator[Variant]:
         yield padded(core, block, 0.0)
 
 
-def _of_a_tail(core: Core, kept: int) -> Iterator[Variant]:
+def _of_a_tail(core: SoftmaxSteps, kept: int) -> Iterator[Variant]:
     def head(x: Array) -> Array:
         return x[..., :kept]
 
@@ -148,7 +150,7 @@ def _of_a_tail(core: Core, kept: int) -> Iterator[Variant]:
     return (Variant("size-boundary", f"{words} {kept} on", each) for words, each in cores.items())
 
 
-def _unjoined(core: Core, size: int) -> Iterator[Variant]:
+def _unjoined(core: SoftmaxSteps, size: int) -> Iterator[Variant]:
     def by_block(reduce: np.ufunc, running: bool = False) -> Function:
         def step(x: Array) -> Array:
             parts = reduce.reduceat(x, np.arange(0, x.shape[-1], size), axis=-1)
@@ -165,7 +167,7 @@ def _unjoined(core: Core, size: int) -> Iterator[Variant]:
     yield Variant("size-boundary", f"{{}} normalised each block of {size} by itself", alone)
 
 
-def padded(core: Core, block: int, fill: float) -> Variant:
+def padded(core: SoftmaxSteps, block: int, fill: float) -> Variant:
     def pad(x: Array) -> Array:
         return np.concatenate([x, np.full((*x.shape[:-1], -x.shape[-1] % block), fill)], axis=-1)
 
@@ -175,7 +177,7 @@ def padded(core: Core, block: int, fill: float) -> Variant:
 
 def unscaled(format: Format) -> Variant:
     """The weights lose what the sum keeps."""
-    core = Core(probability=lambda p: format.nearest(p / peak(p)) * peak(p))
+    core = SoftmaxSteps(probability=lambda p: format.nearest(p / peak(p)) * peak(p))
     mistake = (
         f"the weights of {{}} were cast to {format.name} with no scale, which loses small ones"
     )
@@ -183,7 +185,7 @@ def unscaled(format: Format) -> Variant:
 
 
 def unshifted_with(epsilon: float) -> Variant:
-    core = Core(shift=no_shift, total=lambda e: row_sums(e) + epsilon)
+    core = SoftmaxSteps(shift=no_shift, total=lambda e: row_sums(e) + epsilon)
     mistake = f"{{}} added about {epsilon:.3g} to the sum of exponentials of unshifted logits"
     return Variant("epsilon-or-clip", mistake, core)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..budgets.cores import Core, peak, same
+from ..budgets.softmax_steps import SoftmaxSteps, peak, same
 from ..core.dtypes import FORMATS, Array, Format
 from ..core.program import Evaluate, Kind, Step, row_sums
 from . import changes, softmax_changes
@@ -15,7 +15,7 @@ from .changes import HALVES, Change, Edit, after
 from .observation import Observation, Site, Suspect
 from .softmax_changes import Variant
 
-# The steps inside a softmax: the field of Core that does each, its name as a step, and in words.
+# The steps inside a softmax: the field of SoftmaxSteps for each, its name, and in words.
 _PARTS = {
     "exp": ("exp", "the exp in {}"),
     "total": ("sum", "the sum in {}"),
@@ -70,11 +70,11 @@ def _edited_step(edit: Edit) -> Evaluate:
 
 
 def _edited_part(part: str, edit: Edit) -> Evaluate:
-    changed: dict[str, Any] = {part: edit(getattr(Core(), part) or same)}
-    return _in_the_way_of(Core(**changed))
+    changed: dict[str, Any] = {part: edit(getattr(SoftmaxSteps(), part) or same)}
+    return _in_the_way_of(SoftmaxSteps(**changed))
 
 
-def _in_the_way_of(core: Core) -> Evaluate:
+def _in_the_way_of(core: SoftmaxSteps) -> Evaluate:
     """A softmax that is written out step by step has the core's maximum and exp."""
 
     def evaluate(step: Step, operands: Sequence[Array]) -> Any:
@@ -194,7 +194,7 @@ class Lineup:
         return sorted([*backward, *forward[::-1]], key=lambda e: e.step.kind is Kind.MOVE)
 
     def _of_softmaxes(self) -> Iterator[Variant]:
-        sound, n = Core(work=self.format.accumulator.nearest), self.n
+        sound, n = SoftmaxSteps(work=self.format.accumulator.nearest), self.n
         for change in changes.narrow_sums(n):
             narrow = change.edit(row_sums)
             core, mistake = replace(sound, total=narrow, other_sums=narrow), change.mistake
@@ -292,7 +292,9 @@ def _mean_of_all(step: Step, operands: Sequence[Array]) -> Any:
 
 
 def _all_in(rounded: changes.Function, step: Step, operands: Sequence[Array]) -> Any:
-    return rounded(Core(work=rounded).evaluate(step, operands) if step.operands else operands[0])
+    return rounded(
+        SoftmaxSteps(work=rounded).evaluate(step, operands) if step.operands else operands[0]
+    )
 
 
 def _wholly_in(rounded: changes.Function, function: changes.Function) -> changes.Function:
@@ -300,4 +302,4 @@ def _wholly_in(rounded: changes.Function, function: changes.Function) -> changes
 
 
 def _padded_below(block: int, depth: float) -> Variant:
-    return softmax_changes.padded(Core(), block, -depth)
+    return softmax_changes.padded(SoftmaxSteps(), block, -depth)

@@ -9,9 +9,9 @@ from ..core.program import Kind
 from ..oracle.number import Index, Number
 from .bounded import EXACT, Bounded, Claim
 from .budget import Budget, row_sum
-from .cores import SOUND
 from .logits import Logits
 from .recording import Rule, on_rows, recorded
+from .softmax_steps import SOUND
 
 
 def _step(logits: Logits, claim: Claim) -> Bounded:

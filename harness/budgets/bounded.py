@@ -223,10 +223,10 @@ class Bounded:
 
     def __truediv__(self, other: Operand) -> Bounded:
         # The looser of the two ways in which kernels divide.
-        return self * functions.reciprocal(self.arithmetic.lift(other))
+        return self * elementary.reciprocal(self.arithmetic.lift(other))
 
     def __rtruediv__(self, other: Any) -> Bounded:
-        return functions.reciprocal(self) * self.arithmetic.lift(other)
+        return elementary.reciprocal(self) * self.arithmetic.lift(other)
 
     def __matmul__(self, other: Operand) -> Bounded:
         return steps.matmul(self, self.arithmetic.lift(other))
@@ -269,7 +269,7 @@ class Bounded:
     def __pow__(self, exponent: Operand) -> Bounded:
         if isinstance(exponent, Real):
             return special.power(self, float(exponent))
-        return functions.exp(functions.log(self) * exponent)
+        return elementary.exp(elementary.log(self) * exponent)
 
     def __rpow__(self, base: Any) -> Bounded:
         return self.arithmetic.lift(base) ** self
@@ -302,4 +302,4 @@ class Bounded:
         raise TypeError("An array of a formula takes the steps of softfuzz.formula, not NumPy's.")
 
 
-from . import choices, functions, moves, special, steps  # noqa: E402
+from . import choices, elementary, moves, special, steps  # noqa: E402

@@ -1,4 +1,4 @@
-"""The error that a sound softmax may make. docs/budget.md gives each term's reason and symbol."""
+"""The error that a sound softmax may make. docs/derivation.md has each term and symbol."""
 
 import sys
 from dataclasses import replace

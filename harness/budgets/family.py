@@ -11,9 +11,9 @@ from ..oracle.number import Number
 from . import backward, moves
 from .bounded import Bounded, Claim
 from .budget import WORST_PROBABILITY
-from .cores import SOUND
 from .logits import Logits
 from .recording import on_rows, recorded
+from .softmax_steps import SOUND
 
 # A logsumexp near 0 is the difference of two terms; its own arithmetic amplifies them this much.
 CANCELLING = 64.0

@@ -10,7 +10,7 @@ from ..core import program
 from ..core.dtypes import Array, Floats
 from ..core.program import Kind
 from ..oracle.number import Number
-from . import choices, family, functions, moves
+from . import choices, elementary, family, moves
 from .bounded import Bounded
 from .recording import DTYPE, on_rows, pointwise, recorded
 
@@ -64,7 +64,7 @@ def _power(x: Bounded, exponent: float) -> Bounded:
 def log1p(x: Bounded) -> Bounded:
     """Near 0 it keeps its relative accuracy, which is the reason to call it."""
     share = np.minimum(x.slack / np.abs((x.value + 1.0).rough), 1.0)
-    return functions.applied(
+    return elementary.applied(
         x,
         np.log1p,
         carried=lambda size: -np.log1p(-share),
@@ -103,7 +103,7 @@ def erf(x: Bounded) -> Bounded:
     at_zero = 2 / math.sqrt(math.pi)
     steepest = at_zero * np.exp(-(np.maximum(x.size - x.slack, 0) ** 2))
     plain = _erf(x.value.rough)
-    return _of_float64(x, plain, steepest * x.slack, lambda g: g * functions.exp(-x * x) * at_zero)
+    return _of_float64(x, plain, steepest * x.slack, lambda g: g * elementary.exp(-x * x) * at_zero)
 
 
 def _turned(x: Bounded) -> Floats:
@@ -133,7 +133,7 @@ def x_log_x(x: Bounded) -> Bounded:
     moved = np.where(slack > 0, slack * (np.abs(np.log(x.size + slack)) + 2), 0.0)
     error = moved + (precision.call + 2 * precision.work_unit) * (np.abs(value.rough) + moved)
     error += precision.fast_log * x.size + precision.floor
-    return _step(x, value, error, lambda g: g * (functions.log(x) + 1))
+    return _step(x, value, error, lambda g: g * (elementary.log(x) + 1))
 
 
 # These are the softmax family on rows of two, and so have its budgets.

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ..core.dtypes import Array
-from . import choices, cumulative, family, functions, moves, special, steps
+from . import choices, cumulative, elementary, family, moves, special, steps
 from .bounded import Bounded, Operand
 
 Axis: TypeAlias = int | Sequence[int] | None  # None for all
@@ -74,7 +74,7 @@ def log_sigmoid(x: Bounded) -> Bounded:
 
 
 def exp(x: Bounded) -> Bounded:
-    return _pointwise(functions.exp, x)
+    return _pointwise(elementary.exp, x)
 
 
 def expm1(x: Bounded) -> Bounded:
@@ -82,7 +82,7 @@ def expm1(x: Bounded) -> Bounded:
 
 
 def log(x: Bounded) -> Bounded:
-    return _pointwise(functions.log, x)
+    return _pointwise(elementary.log, x)
 
 
 def log1p(x: Bounded) -> Bounded:
@@ -90,7 +90,7 @@ def log1p(x: Bounded) -> Bounded:
 
 
 def tanh(x: Bounded) -> Bounded:
-    return _pointwise(functions.tanh, x)
+    return _pointwise(elementary.tanh, x)
 
 
 def erf(x: Bounded) -> Bounded:

@@ -128,7 +128,7 @@ def _softfuzz(
 @_command("check", *_SEARCH, "baseline", "update_baseline")
 def _check(targets: Targets = None, **options: Any) -> int:
     """Fail if a kernel has a fault. With no TARGET: those in [tool.softfuzz]."""
-    from .searching import check
+    from .check_command import check
 
     return check(targets or [], options, DEFAULT_OUT)
 
@@ -136,7 +136,7 @@ def _check(targets: Targets = None, **options: Any) -> int:
 @_command("compare", *_SEARCH, "bench")
 def _compare(targets: Targets = None, **options: Any) -> int:
     """Run kernels side by side. With no TARGET: the built-ins."""
-    from .searching import compare
+    from .check_command import compare
 
     return compare(targets or [], options, DEFAULT_OUT)
 
@@ -153,7 +153,7 @@ def _scan(
     **options: Any,
 ) -> int:
     """Run a PyTorch model once, and judge every softmax in it."""
-    from .scanning import scan
+    from .scan_command import scan
 
     return scan(model, options, DEFAULT_OUT)
 
@@ -166,7 +166,7 @@ def _explain(
     **options: Any,
 ) -> int:
     """Follow one row through each kernel, step by step."""
-    from .explain import explain
+    from .explain_command import explain
 
     return explain(row, targets or [], options)
 

@@ -42,7 +42,7 @@ def replay(file: str, **options: str) -> int:
     if not options:
         os.chdir(_folder_of_targets(saved, Path(file).absolute()))
     if saved.is_a_scan:
-        from . import scanning
+        from . import scan_command as scanning
 
         return scanning.replay(saved, options.get("target"))
     with Kernels(isolate=True) as kernels:

@@ -22,7 +22,7 @@ class Signature:
     # Keywords by which common functions ask for this op. A function that takes one is passed it.
     keywords: Mapping[str, Any] = field(default_factory=dict)
     forward: "Signature | None" = None  # the op that this one differentiates
-    by: tuple[str, ...] = ()  # the arguments that it is differentiated by
+    gradient_inputs: tuple[str, ...] = ()  # the arguments that it is differentiated by
     # What other ops return from the same arguments, to tell a user who has named the wrong one.
     others: Mapping[str, Axes] = field(default_factory=dict)
     # Under --like: the shape in which the kernel gets its rows of logits,

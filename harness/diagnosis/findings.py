@@ -7,20 +7,20 @@ from ..core.layouts import CONTIGUOUS, folded
 from ..core.records import Finding
 from ..inputs.case import Case
 from ..ops.stored import stored
-from ..reports.arrays import array_text
+from ..reports.array_text import array_text
 from ..reports.causes import CALLING, wrong_value
 from ..reports.snippets import with_snippet
-from ..search.bench import Bench
 from ..search.space import Space
+from ..search.tester import Tester
 from ..search.trial import VALUE_KINDS, Trial
 
 LARGEST_KEPT = 2**13  # elements of an input from before shrinking
 
 
 def finding_of(
-    bench: Bench, trial: Trial, kind: str, origin: str, unshrunk: Trial | None = None
+    tester: Tester, trial: Trial, kind: str, origin: str, unshrunk: Trial | None = None
 ) -> Finding:
-    space, outcome, unshrunk = bench.space, trial.outcome, unshrunk or trial
+    space, outcome, unshrunk = tester.space, trial.outcome, unshrunk or trial
     case = trial.case
     if space.format.name in LEVELS:
         case = case.with_arrays(x=case["x"].astype(space.format.name))
@@ -32,7 +32,7 @@ def finding_of(
         position, at = _position(space, trial, kind), trial.worst[kind]
         got, true, allowed = (float(e[at]) for e in (measure.got, measure.true, measure.budget))
         symptom = _outputs(space, trial) + wrong_value(
-            position, got, true, allowed, _rounding(bench)
+            position, got, true, allowed, _rounding(tester)
         )
     finding = Finding(
         op=space.op.name,
@@ -57,17 +57,17 @@ def finding_of(
         worst=stored(unshrunk.case if unshrunk.case.size <= LARGEST_KEPT else None),
         worst_budget_used=max(trial.faults[kind], unshrunk.faults[kind]),
     )
-    source, mutated = bench.kernel.traits.source, ", ".join(outcome.mutated)
+    source, mutated = tester.kernel.traits.source, ", ".join(outcome.mutated)
     return with_snippet(finding, space.op.signature, source, mutated)
 
 
-def _rounding(bench: Bench) -> str:
+def _rounding(tester: Tester) -> str:
     """What may explain an error."""
-    name = bench.space.format.name
+    name = tester.space.format.name
     own = "a step of the output's grid" if name in LEVELS else f"{name} rounding"
-    if bench.judge.inside in OPERANDS:
-        own += f", with products in {bench.judge.inside},"
-    return f"{own.removesuffix(',')}, with the accuracy," if bench.judge.accuracy else own
+    if tester.judge.inside in OPERANDS:
+        own += f", with products in {tester.judge.inside},"
+    return f"{own.removesuffix(',')}, with the accuracy," if tester.judge.accuracy else own
 
 
 def _position(space: Space, trial: Trial, kind: str) -> str:

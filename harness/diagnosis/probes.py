@@ -18,7 +18,7 @@ from ..search.space import Space
 from ..search.trial import Trial
 from ..shrinking import shapes
 from ..shrinking.interventions import peaks, plain_sides, redrawn
-from ..shrinking.workbench import Workbench
+from ..shrinking.limited_tester import LimitedTester
 
 SEED = 14
 MOST_ELEMENTS, FEWEST, MOST = 2**19, 14, 48  # in all the probes of one failure; and their number
@@ -39,14 +39,14 @@ class Probes:
 
 
 def run_probes(
-    bench: Workbench, trial: Trial, kind: str, unshrunk: Trial, fit: Callable[[Case], Case]
+    tester: LimitedTester, trial: Trial, kind: str, unshrunk: Trial, fit: Callable[[Case], Case]
 ) -> Probes:
-    space, rng = bench.space, np.random.default_rng(SEED)
+    space, rng = tester.space, np.random.default_rng(SEED)
     if space.op.logits and trial.case.n < TELLING_LENGTH:
         longer = trial.case.resize("n", TELLING_LENGTH)
         if space.op.view.hides_later_keys:
             longer = longer.resize("rows", max(longer.rows, TELLING_LENGTH))
-        if kind in (tried := bench.attempt(fit(longer))).faults:
+        if kind in (tried := tester.attempt(fit(longer))).faults:
             trial = tried
     case, tried_already = trial.case, {_key(trial.case)}
     count = min(MOST, max(FEWEST, MOST_ELEMENTS // max(case.rows * case.n, case.size // 4)))
@@ -58,11 +58,11 @@ def run_probes(
                 break
             if (key := _key(fitted)) not in tried_already:
                 tried_already.add(key)
-                trials.append(bench.attempt(fitted))
+                trials.append(tester.attempt(fitted))
         return [each for each in trials if each.measure]
 
     if not space.op.logits:
-        larger = _telling(bench, unshrunk.case, case)
+        larger = _telling(tester, unshrunk.case, case)
         others: Iterable[Case] = (
             redrawn(space, larger, way, rng) for way in space.op.inputs.samplers
         )
@@ -93,12 +93,12 @@ def _key(case: Case) -> int:
     return zlib.crc32(b"".join(array.tobytes() for array in case.arguments))
 
 
-def _telling(bench: Workbench, whole: Case, shrunk: Case) -> Case:
+def _telling(tester: LimitedTester, whole: Case, shrunk: Case) -> Case:
     """Under --like, shapes that are small, but not so small that many steps do nothing."""
-    accepts = shapes.acceptance(bench, whole)
+    accepts = shapes.acceptance(tester, whole)
     for axis, length in whole.sizes.items():
         if (kept := max(shrunk.sizes[axis], TELLING_AXIS)) < length:
-            cut = bench.space.fit(shapes.cut(whole, axis, np.arange(kept)))
+            cut = tester.space.fit(shapes.cut(whole, axis, np.arange(kept)))
             whole = cut if accepts(cut) else whole
     return whole
 

@@ -8,9 +8,9 @@ from ..search.space import LONGEST_SQUARE, Extent, Space
 from ..search.trial import PLAIN, SHORT, VALUE_KINDS
 from ..shrinking import interventions
 from ..shrinking.interventions import Intervention
-from ..shrinking.workbench import Workbench
+from ..shrinking.limited_tester import LimitedTester
 from . import triggers
-from .causes import SIZE_CAUSES
+from .diagnose import SIZE_CAUSES
 from .positions import safe_size
 from .triggers import Trigger
 
@@ -45,7 +45,7 @@ class Scope:
         added = ((kind, change) for change in changes)
         return replace(self, interventions=(*self.interventions, *added))
 
-    def without(self, bench: Workbench, found: Finding, case: Case) -> "Scope":
+    def without(self, tester: LimitedTester, found: Finding, case: Case) -> "Scope":
         """What remains beside one more finding."""
         kind, cause, wrong, scope = found.kind, found.cause, found.budget_used, self
         if kind in VALUE_KINDS and cause not in STRUCTURAL:
@@ -58,11 +58,11 @@ class Scope:
         unseparable = kind in VALUE_KINDS and not self.space.op.logits and cause != "layout"
         if found.hints or everywhere or unseparable:
             return scope.closing(*VALUE_KINDS)
-        if kind == "mutated-input" or not found.repeatable or bench.exhausted:
+        if kind == "mutated-input" or not found.repeatable or tester.exhausted:
             return scope.closing(kind)
-        if (space := _spared_sizes(bench, found, case)) != self.space:
+        if (space := _spared_sizes(tester, found, case)) != self.space:
             return replace(scope, space=space)
-        if change := _least_change(bench, found, case):
+        if change := _least_change(tester, found, case):
             return scope.changing(kind, change)
         if kind not in VALUE_KINDS:
             return scope.closing(kind)
@@ -76,10 +76,10 @@ class Scope:
         return scope.changing(kind, *unmasking, interventions.in_range)
 
 
-def _least_change(bench: Workbench, found: Finding, case: Case) -> Intervention | None:
+def _least_change(tester: LimitedTester, found: Finding, case: Case) -> Intervention | None:
     if Trigger.STRIDES in found.triggers:
         return interventions.contiguous
-    if not bench.space.op.logits:
+    if not tester.space.op.logits:
         return None
     if found.cause == "low-precision" and found.kind == "inaccurate":
         return None  # another row would pass by luck
@@ -87,11 +87,11 @@ def _least_change(bench: Workbench, found: Finding, case: Case) -> Intervention 
     if found.cause == "wrong-shift" and case.rows == 1:  # a floor spares the high rows
         changes.insert(0, interventions.raised_to_zero)
     changes.append(interventions.ordinary)
-    return next((change for change in changes if triggers.removes(bench, case, change)), None)
+    return next((change for change in changes if triggers.removes(tester, case, change)), None)
 
 
-def _spared_sizes(bench: Workbench, found: Finding, case: Case) -> Space:
-    space = bench.space
+def _spared_sizes(tester: LimitedTester, found: Finding, case: Case) -> Space:
+    space = tester.space
     if found.cause not in (*SIZE_CAUSES, None) or "n" in space.op.inputs.fixed_axes:
         return space
     if case.n > SHORT:
@@ -103,9 +103,9 @@ def _spared_sizes(bench: Workbench, found: Finding, case: Case) -> Space:
     if Trigger.NOT_SQUARE in found.triggers and found.kind not in VALUE_KINDS:
         return replace(space, square=True, n=_below(space.n, LONGEST_SQUARE))
     if found.cause == "size-boundary":
-        if n := safe_size(bench, case, "n"):
+        if n := safe_size(tester, case, "n"):
             return replace(space, n=Extent(only=(n,)))
-        if rows := safe_size(bench, case, "rows"):
+        if rows := safe_size(tester, case, "rows"):
             return replace(space, rows=Extent(only=(rows,)))
     return space
 

@@ -10,12 +10,20 @@ from ..core.errors import SoftfuzzError, describe
 from ..core.records import Finding
 from ..inputs.case import Case
 from ..reports.causes import ONLY_STABLE
-from ..search.bench import Bench
+from ..search.tester import Tester
 from ..search.trial import FATAL_KINDS, PROBE, SHORT, STATE, VALUE_KINDS, Failure, Trial
 from ..shrinking import interventions
+from ..shrinking.limited_tester import Effort, Ignored, LimitedTester
 from ..shrinking.passes import shrink
-from ..shrinking.workbench import Effort, Ignored, Workbench
-from .causes import REPEATS, diagnose, is_realistic, predicts, unrepeatable, with_errors, would_fail
+from .diagnose import (
+    REPEATS,
+    diagnose,
+    is_realistic,
+    predicts,
+    unrepeatable,
+    with_errors,
+    would_fail,
+)
 from .findings import finding_of
 from .scope import STRUCTURAL, Scope
 
@@ -26,63 +34,65 @@ Shown = tuple[Finding, Trial]  # a finding, and the call that it shows
 
 
 def explain(
-    bench: Bench, failures: Sequence[Failure], ignored: Ignored = lambda kind, case, used: used < 0
+    tester: Tester,
+    failures: Sequence[Failure],
+    ignored: Ignored = lambda kind, case, used: used < 0,
 ) -> list[Shown]:
     """The distinct faults behind the failures. Empty only if mpmath confirms none of them.
 
     Shrinking never strays on to a failure that is `ignored`.
     """
-    triage, obstacle = Triage(bench, failures, ignored), ""
+    triage, obstacle = Triage(tester, failures, ignored), ""
     try:
         triage.sort()
     except SoftfuzzError:
         raise
     except Exception as error:
         obstacle = f"that failed ({describe(error)})"
-    if bench.runner.stopped:
-        obstacle = bench.runner.why_stopped.partition(". ")[0]
-    elif triage.bench.exhausted or bench.space.quick:
+    if tester.runner.stopped:
+        obstacle = tester.runner.why_stopped.partition(". ")[0]
+    elif triage.tester.exhausted or tester.space.quick:
         obstacle = obstacle or "the kernel could not be called often enough"
-    failure = None if triage.found else next(filter(bench.confirmed, triage.failures), None)
-    return [as_it_was(bench, failure, obstacle)] if failure else triage.found
+    failure = None if triage.found else next(filter(tester.confirmed, triage.failures), None)
+    return [as_it_was(tester, failure, obstacle)] if failure else triage.found
 
 
-def as_it_was(bench: Bench, failure: Failure, obstacle: str = "") -> Shown:
+def as_it_was(tester: Tester, failure: Failure, obstacle: str = "") -> Shown:
     """A confirmed failure, unshrunk. With no `obstacle` to that, it is tried again."""
-    kind, bench = failure.kind, Bench(bench.runner, bench.space, bench.judge)
-    row, whole = bench.confirmed(failure), bench.judged(failure.case, failure.outcome)
+    kind, tester = failure.kind, Tester(tester.runner, tester.space, tester.judge)
+    row, whole = tester.confirmed(failure), tester.judged(failure.case, failure.outcome)
     assert row
     if not obstacle and failure.row is not None:
-        row = bench.attempt(bench.space.fit(failure.alone), "confirm")
+        row = tester.attempt(tester.space.fit(failure.alone), "confirm")
     trial = row if kind in row.faults or kind not in whole.faults else whole
-    found = finding_of(bench, trial, kind, failure.origin)
+    found = finding_of(tester, trial, kind, failure.origin)
     if obstacle:
         rest = f" It is row {failure.row} of {failure.case.rows}, and may need the others."
         note = f"It is not shrunk, as {obstacle}." + rest * (trial.case.rows < failure.case.rows)
         return replace(found, remedy=note), trial
-    again = kind in bench.attempt(trial.case).faults or bench.runner.stopped
+    again = kind in tester.attempt(trial.case).faults or tester.runner.stopped
     return found if again else unrepeatable(found), trial
 
 
 class Triage:
-    def __init__(self, bench: Bench, failures: Sequence[Failure], ignored: Ignored) -> None:
-        self.searched, self.ignored, self.effort = bench, ignored, Effort()
+    def __init__(self, tester: Tester, failures: Sequence[Failure], ignored: Ignored) -> None:
+        self.searched, self.ignored, self.effort = tester, ignored, Effort()
         self.failures = sorted(failures, key=lambda failure: failure.rank)
-        self.scope = Scope(bench.space)
-        self.bench = self._workbench(bench.judge.grade)
+        self.scope = Scope(tester.space)
+        self.tester = self._limited_tester(tester.judge.grade)
         self.found: list[Shown] = []
         self.suspects: list[Suspect] = []
         self.shrinks = 0
 
-    def _workbench(self, grade: str, resets: bool = True) -> Workbench:
-        bench = self.searched
-        within = Bench(bench.runner, self.scope.space, replace(bench.judge, grade=grade))
-        return Workbench(within, self.ignored, self.effort, self.scope.floor, resets)
+    def _limited_tester(self, grade: str, resets: bool = True) -> LimitedTester:
+        tester = self.searched
+        within = Tester(tester.runner, self.scope.space, replace(tester.judge, grade=grade))
+        return LimitedTester(within, self.ignored, self.effort, self.scope.floor, resets)
 
     def sort(self) -> None:
         # Stale state was probed before the search could spoil it, and cannot be had again.
         for failure in (each for each in self.failures if each.origin == STATE):
-            trial = self.bench.judged(failure.case, failure.outcome)
+            trial = self.tester.judged(failure.case, failure.outcome)
             if failure.kind in VALUE_KINDS and failure.kind in trial.faults and not self.found:
                 self._examine(trial, failure.kind, failure.origin)
         self._sort([each for each in self.failures if each.origin not in (PROBE, STATE)])
@@ -127,9 +137,9 @@ class Triage:
         while kind not in self.scope.closed and self.shrinks < MOST_SHRINKS:
             fitted = self.scope.fit(case, kind)
             if kind in FATAL_KINDS and fitted.same_as(failure.case):
-                trial = self.bench.judged(fitted, failure.outcome)  # too slow to repeat
+                trial = self.tester.judged(fitted, failure.outcome)  # too slow to repeat
             else:
-                trial = self.bench.attempt(fitted)
+                trial = self.tester.attempt(fitted)
             failed |= kind in trial.faults
             if kind not in trial.faults or not self._examine(trial, kind, failure.origin):
                 break
@@ -141,31 +151,34 @@ class Triage:
         # It has failed after a reset, and under --quick there are no rows to spare for more.
         resets = bool(trial.case.before) or not self.scope.space.quick
         grade = self.searched.judge.grade
-        bench, fit = self._workbench(grade, resets), functools.partial(self.scope.fit, kind=kind)
-        spoilt = trial.case.before and not bench.attempt(replace(trial.case, before=None)).sound
-        steady = bench.repeats(trial, kind, 2)
-        small = shrink(bench, trial, kind, fit) if steady and not spoilt else trial
-        steady = steady and bench.repeats(small, kind, REPEATS if small.case.size < CHEAP else 2)
-        confirmed = bench.judged(small.case, small.outcome, "confirm")
+        tester, fit = (
+            self._limited_tester(grade, resets),
+            functools.partial(self.scope.fit, kind=kind),
+        )
+        spoilt = trial.case.before and not tester.attempt(replace(trial.case, before=None)).sound
+        steady = tester.repeats(trial, kind, 2)
+        small = shrink(tester, trial, kind, fit) if steady and not spoilt else trial
+        steady = steady and tester.repeats(small, kind, REPEATS if small.case.size < CHEAP else 2)
+        confirmed = tester.judged(small.case, small.outcome, "confirm")
         if kind not in confirmed.faults:
             return False
         found, suspect = finding_of(self.searched, confirmed, kind, origin, trial), None
         if grade == "accurate":  # the causes are mistakes at the stable grade
-            bench = self._workbench("stable", resets)
-            small = bench.judged(small.case, small.outcome)
+            tester = self._limited_tester("stable", resets)
+            small = tester.judged(small.case, small.outcome)
         if not steady or kind not in small.faults:
             found = replace(found, remedy=ONLY_STABLE) if steady else unrepeatable(found)
             scope = self.scope.closing(kind, *() if steady else VALUE_KINDS)
         else:
-            if bench.space.op.logits:
-                bench.space = interventions.most_extreme_view(bench.space, small.case)
-            found, suspect = diagnose(bench, found, small, trial, fit)
-            scope = self.scope.without(bench, found, small.case)
+            if tester.space.op.logits:
+                tester.space = interventions.most_extreme_view(tester.space, small.case)
+            found, suspect = diagnose(tester, found, small, trial, fit)
+            scope = self.scope.without(tester, found, small.case)
         if not self._explained(found, small):
             met = itertools.islice(self._met_by_the_search(found, scope), MOST_RECALLED * steady)
             self._admit(with_errors(self.scope.space, found, suspect, met), confirmed, suspect)
         self.scope = scope.closing(*VALUE_KINDS) if spoilt else scope
-        self.bench = self._workbench(grade)
+        self.tester = self._limited_tester(grade)
         return True
 
     def _explained(self, found: Finding, trial: Trial) -> bool:
@@ -180,7 +193,7 @@ class Triage:
         if any(test(space, each, trial) for each in self.suspects):
             return True
         if "stale-state" in causes:  # which may by now break even the simplest row
-            return not self.bench.attempt(space.plain([0])).sound
+            return not self.tester.attempt(space.plain([0])).sound
         # At the very end of the range, any mistake has further ways to overflow.
         extreme = (found.magnitude_onset or 0) > space.format.largest / 4
         return (extreme or not (found.cause or found.hints)) and any(
@@ -208,7 +221,7 @@ class Triage:
             if _in_scope(self.scope, failure, case) and not _in_scope(remaining, failure, case):
                 if case is not failure.case:
                     outcome = replace(outcome, values=(outcome.values[0][failure.row][None],))
-                yield self.bench.judged(case, outcome)
+                yield self.tester.judged(case, outcome)
 
 
 def _in_scope(scope: Scope, failure: Failure, case: Case) -> bool:

@@ -24,9 +24,9 @@ def within_roles(format: Format, case: Case, max_abs: float | None = None) -> Ca
     )
 
 
-def then(confine: Callable[[Format, Case], Case]) -> Fit:
+def then(joint_fit: Callable[[Format, Case], Case]) -> Fit:
     """A fit for arguments that must also go together."""
-    return lambda format, case, max_abs: confine(format, within_roles(format, case))
+    return lambda format, case, max_abs: joint_fit(format, within_roles(format, case))
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from ..core.naming import dtype_name
 from ..core.program import Program
 from ..references.noise import noise_of
 from ..references.reference import Reference
-from ..references.standing_in import work_of
+from ..references.reference_ops import work_of
 from .approximate import for_outputs
 from .mismatch import Mismatch
-from .noisy import SCREENING, judged
+from .noise_test import SCREENING, judged
 
 # Values that the reference computes. A larger call is cut down, and one that can't be has no cause.
 SMALL, LARGEST = 2**14, 2**21

@@ -20,17 +20,17 @@ from ..core.settings import parse_settings
 from ..implementations.outputs import as_array
 from ..references import formula_recorder
 from ..references.examples import argument_names
-from ..references.loading import load_reference
+from ..references.lookup import load_reference
 from ..references.noise import noise_of
 from ..references.pieces import LARGE, in_pieces, rows_of
 from ..references.reference import FORMULA, Reference
+from ..references.reference_ops import integers_among, shapes_of
 from ..references.results import Tree, as_container, flattened
-from ..references.standing_in import integers_among, shapes_of
 from .approximate import for_outputs, for_steps
-from .by_noise import too_loose
 from .expectation import fast_tier
 from .mismatch import Mismatch
-from .noisy import ONE_TEST, Values, judged
+from .noise_measures import too_loose
+from .noise_test import ONE_TEST, Values, judged
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from ..inputs.case import Case
 from ..ops.derived import Formula
 from ..ops.op import Op
 from ..oracle.pairs import Pair
-from .by_noise import ByNoise, tighten, too_loose
 from .expectation import Expectation, Measure, expect, expect_exactly, fast_tier, unjudged, widen
-from .noisy import CONFIRMING, SCREENING
+from .noise_measures import ByNoise, tighten, too_loose
+from .noise_test import CONFIRMING, SCREENING
 
 # screen: the fast tier alone. Its verdicts are sure; its ULP errors are lower bounds where a
 #     result cancels.

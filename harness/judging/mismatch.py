@@ -8,7 +8,7 @@ import numpy as np
 from ..budgets.precision import Precision
 from ..core.dtypes import Array
 from ..core.signatures import Shape
-from .noisy import Choices, Values
+from .noise_test import Choices, Values
 
 # A row that is off by this share of its size, and passes, shows that its noise hides anything.
 BLIND_SHARE = 0.25

@@ -12,7 +12,7 @@ from .op import Op
 from .parameters import READERS
 from .quantised import quantised
 
-for _module in ("rows", "losses", "classifier", "attention", "merge"):
+for _module in ("row_ops", "losses", "classifier", "attention", "merge"):
     importlib.import_module(f".{_module}", __name__)
 # The gradients that a user may name as a kernel's op, and whether each takes a cotangent.
 for _name, _cotangent in (
@@ -43,7 +43,7 @@ def ops_of(settings: Settings) -> dict[str, Op]:
 def with_gradients(ops: list[Op], settings: Settings) -> dict[str, Op]:
     """Add those that `grad` asks for, and check that the settings suit them all."""
     if settings.grad:
-        gradients = [(op.forward or op).differentiated() for op in ops if op.by]
+        gradients = [(op.forward or op).differentiated() for op in ops if op.gradient_inputs]
         if not gradients:
             raise UsageError(f"--grad does not apply to {ops[0].name}, which returns a gradient.")
         ops += gradients

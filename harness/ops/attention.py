@@ -272,7 +272,7 @@ def _define(name: str, **added: Role) -> None:
         v=Values("batch heads n dv"),
         **added,
         returns="batch query_heads rows dv",
-        by=("q", "k", "v"),
+        gradient_inputs=("q", "k", "v"),
         adaptation=_adapted,
         second_check=_mass_check,
         masks=bool(added),

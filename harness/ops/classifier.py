@@ -72,7 +72,7 @@ def _features(rows: int, n: int) -> int:
     logits=_Products(),
     around_logits=_with_samples,
     fit=_with_logits_in_range,
-    by=(),
+    gradient_inputs=(),
     accurate=True,
     masks=False,
     nan=False,

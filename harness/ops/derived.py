@@ -41,12 +41,15 @@ class Formula:
         }
         if not op.forward:
             return self.outputs(op, arguments)
-        arguments |= {name: arguments[name].tracking() for name in op.by}
+        arguments |= {name: arguments[name].tracking() for name in op.gradient_inputs}
         cotangents = [arguments.pop(name) for name in op.signature.cotangents]
         outputs = self.outputs(op.forward, arguments)
         cotangents = cotangents or [arithmetic.exact(np.ones(each.shape)) for each in outputs]
         return gradients(
-            outputs, cotangents, [arguments[name] for name in op.by], op.signature.by_rows
+            outputs,
+            cotangents,
+            [arguments[name] for name in op.gradient_inputs],
+            op.signature.by_rows,
         )
 
     def record(self, op: "Op", precision: Precision, case: Case) -> Program:

@@ -10,7 +10,7 @@ from ..inputs.case import Case
 from ..inputs.roles import Labels, Targets, counted, winner
 from ..inputs.source import then
 from .op import op
-from .rows import LOGITS
+from .row_ops import LOGITS
 
 # Targets that add up to within this of 1 are a distribution that was rounded to the dtype.
 ROUNDED_DISTRIBUTION = 1 / 8
@@ -62,7 +62,7 @@ def _with_losses_in_range(format: Format, case: Case) -> Case:
     return case.with_arrays(labels=np.where(large, winner(x), labels)) if large.any() else case
 
 
-def _pooled_height(rows: int, n: int) -> int:
+def _pooled_batch_rows(rows: int, n: int) -> int:
     """Only the shortest rows come in tall batches: a mean dilutes the error of any one row."""
     return rows if n <= 3 else min(rows, 1 + n % 4)
 
@@ -74,7 +74,7 @@ def _pooled_height(rows: int, n: int) -> int:
     fit=then(_with_losses_in_range),
     domain="losses that overflow the dtype, or add up to over a quarter of the accumulator's "
     "largest value",
-    batch_rows=_pooled_height,
+    batch_rows=_pooled_batch_rows,
     effort=2,
 )
 def mean_cross_entropy(

@@ -40,7 +40,7 @@ def _with_room_to_add(format: Format, case: Case) -> Case:
     )
 
 
-def _height(rows: int, n: int) -> int:
+def _batch_rows(rows: int, n: int) -> int:
     """A batch is judged as one, so each regime has its own; few need to be tall."""
     return rows if n == 8 else min(rows, 17)
 
@@ -53,12 +53,12 @@ def _height(rows: int, n: int) -> int:
     returns={"y": "rows n", "lse": "rows"},
     logits=_Logsumexps(),
     around_logits=_with_outputs,
-    by=("a", "lse_a", "b", "lse_b"),
+    gradient_inputs=("a", "lse_a", "b", "lse_b"),
     nan=False,
     fit=then(_with_room_to_add),
     domain="outputs that are not finite, and a logsumexp of NaN or +inf",
     longest=257,
-    batch_rows=_height,
+    batch_rows=_batch_rows,
     effort=4,
 )
 def merge_attention(

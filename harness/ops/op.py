@@ -46,7 +46,7 @@ class Op:
     params: Mapping[str, Any] = field(default_factory=dict)  # those that were given
     # Brings the other fields into line with the parameters, where they depend on them.
     adaptation: Callable[["Op"], "Op"] = lambda op: op
-    by: tuple[str, ...] = ("x",)  # what --grad differentiates by
+    gradient_inputs: tuple[str, ...] = ("x",)  # what --grad differentiates by
     gradient_name: str = ""  # by default, its own name and _grad
     forward: "Op | None" = None  # the op that this one differentiates
     accurate: bool = False  # whether it has the accurate grade
@@ -71,7 +71,7 @@ class Op:
             params=self.params,
             keywords=self.keywords,
             forward=self.forward.signature if self.forward else None,
-            by=self.by if self.forward else (),
+            gradient_inputs=self.gradient_inputs if self.forward else (),
             others={
                 other.name: tuple(other.returns["y"].split())
                 for other in OPS.values()
@@ -127,8 +127,10 @@ class Op:
             name=self.gradient_name or f"{self.name}_grad",
             roles={**self.roles, **added},
             returns={
-                f"d{name}" if self.by[1:] or "y" in self.roles else "y": self.roles[name].names
-                for name in self.by
+                f"d{name}" if self.gradient_inputs[1:] or "y" in self.roles else "y": self.roles[
+                    name
+                ].names
+                for name in self.gradient_inputs
             },
             forward=self,
             effort=self.effort * (2 if cotangents else 1),

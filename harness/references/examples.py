@@ -22,7 +22,7 @@ from ..inputs.example_roles import ExampleLogits, ExampleRole, Factor, Uses, rol
 from ..inputs.source import Source, within_roles
 from ..ops.op import Op
 from .reference import Reference, libraries
-from .standing_in import Calling, Recorded, expectation, integers_among, shapes_of, work_of
+from .reference_ops import Calling, Recorded, expectation, integers_among, shapes_of, work_of
 from .unused import unused_slots
 
 # Values in one step of the reference. The search makes hundreds of calls, and judges each whole.
@@ -182,7 +182,9 @@ def example_op(
         expectation(reference, calling),
         replace(_source(roles, lengths, turns), cost=work * is_task),
         logits=None,
-        by=tuple(wanted or (names[at] for at, array in floats.items() if array.size > 1)),
+        gradient_inputs=tuple(
+            wanted or (names[at] for at, array in floats.items() if array.size > 1)
+        ),
         lengths=lengths,
         literals={place: literal(value) for place, value in calling.constants.items()},
         integer_outputs=tuple(itertools.compress(outputs, integers_among(record))),
@@ -228,5 +230,7 @@ def by_weights(op: Op) -> Op | None:
     for name, weight in weights.items():
         axes = {f"{name}.{axis}": length for axis, length in enumerate(weight.shape)}
         returns["d_" + re.sub(r"\W", "_", name)], lengths = " ".join(axes), lengths | axes
-    gradient = replace(op, by=(), gradient_name=f"{op.name}_parameter_grad").differentiated()
+    gradient = replace(
+        op, gradient_inputs=(), gradient_name=f"{op.name}_parameter_grad"
+    ).differentiated()
     return replace(gradient, returns=returns, lengths=lengths, weights=tuple(weights))

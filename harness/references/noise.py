@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..budgets.cores import Core, peak
 from ..budgets.precision import Precision
+from ..budgets.softmax_steps import SoftmaxSteps, peak
 from ..core.dtypes import FORMATS, Array, is_float, wide
 from ..core.program import EXACT_KINDS, Kind, Opaque, Program, Step, row_sums
 from ..core.records import REALISTIC
@@ -58,7 +58,7 @@ class ProgramNoise:
             return self._kept[step][0]
 
         if is_recomputed_total(step, self.lineage):
-            return Core(other_sums=kept_sums).evaluate(step, operands)
+            return SoftmaxSteps(other_sums=kept_sums).evaluate(step, operands)
         if step.kind in (Kind.CHOICE, Kind.RANKING):
             self._kept[step] = operands
         return step.function(*operands)

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..budgets.cores import Core, peak
 from ..budgets.precision import Precision
+from ..budgets.softmax_steps import SoftmaxSteps, peak
 from ..core.dtypes import FORMATS, Array, Format, is_float
 from ..core.program import EXACT_KINDS, Kind, Program, Step, row_sums
 from ..core.records import REALISTIC
@@ -274,7 +274,7 @@ class Rounding:
     def softmax(self, step: Step, operands: Sequence[Array], format: Format) -> Array:
         peaks = peak(operands[0])
         slip = self._through_a_logsumexp(step.operands[0], peaks)
-        core = Core(
+        core = SoftmaxSteps(
             work=lambda array: self._rounded(array, format),
             exp=lambda exponents: self._approximate(self._fast(np.exp(exponents), format)),
             shift=lambda logits: peaks,

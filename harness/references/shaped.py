@@ -51,7 +51,9 @@ def shaped(op: Op, examples: Sequence[Any], axis: int) -> Op:
         expect=replace(found.expect, ieee=False),
         params=op.params,
         keywords={**op.keywords, **turn},
-        by=found.by if marked and op.by else op.by,
+        gradient_inputs=found.gradient_inputs
+        if marked and op.gradient_inputs
+        else op.gradient_inputs,
         gradient_name=op.gradient_name,
     )
 
@@ -66,7 +68,7 @@ def _folds(op: Op, examples: Sequence[Any], axis: int) -> bool:
         tuple(example.shape) == shapes.get(role.axes)
         and layout_of(example) == CONTIGUOUS
         and dtype_name(example) == (role.dtype or dtype)
-        and (name in op.by or not getattr(example, "requires_grad", False))
+        and (name in op.gradient_inputs or not getattr(example, "requires_grad", False))
         for (name, role), example in zip(op.roles.items(), examples, strict=True)
     )
 

@@ -13,7 +13,7 @@ from ..core.errors import UsageError, describe
 from ..core.settings import Settings
 from ..implementations.task_models import Task
 from .examples import LARGEST_STEP, LARGEST_TASK_STEP
-from .loading import seeded
+from .lookup import seeded
 from .torch_recorder import Mode
 
 # Values in the reference's largest step. A taller batch than gives this shows nothing new.

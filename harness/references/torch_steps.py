@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..budgets.cores import SOUND
+from ..budgets.softmax_steps import SOUND
 from ..core import program
 from ..core.dtypes import Array
 from ..core.errors import UsageError, describe

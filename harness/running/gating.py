@@ -13,7 +13,7 @@ from ..core.records import Known, Reproducer
 from ..inputs.case import Case
 from ..search.hunt import Hunt, kept_as
 from ..search.trial import VALUE_KINDS, Failure, Trial
-from .recall import Recalled, recall
+from .reproducers import Recalled, recall
 
 UPGRADE = "Its baseline is of format 1, which can hide new faults; upgrade with --update-baseline."
 LOOSE = (

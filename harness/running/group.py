@@ -14,21 +14,21 @@ from ..baseline.store import Baseline
 from ..core.records import KINDS, Cell
 from ..implementations.isolation import Kernels
 from ..implementations.kernel import Target
-from ..inputs.files import LogitsFile
+from ..inputs.logit_files import LogitsFile
 from ..judging.judge import Judge
 from ..search.batches import Batch
-from ..search.bench import Bench
 from ..search.climb import climb
+from ..search.file_batches import Coverage, coverage, file_batches
 from ..search.fuzz import fuzz
-from ..search.given import Coverage, coverage, given_batches
 from ..search.hunt import Hunt, run_batch
 from ..search.runner import KernelRunner, StopReason
 from ..search.space import Space
 from ..search.state import probe_state
 from ..search.sweep import sweep
+from ..search.tester import Tester
 from .job import Plan
 from .pace import Allowance, Forecast
-from .passing import passing_options
+from .passes_with import passing_options
 from .verdict import conclude
 
 # The first sweep is the same under every seed, so that a baseline's faults are too.
@@ -36,7 +36,7 @@ SWEEP_SEED = 20210831
 
 
 @dataclass
-class Workplace:
+class SharedState:
     """What the groups of one run share, within one process."""
 
     kernels: Kernels
@@ -46,11 +46,11 @@ class Workplace:
     interrupted: bool = False  # by Ctrl-C
 
 
-def bench_for(plan: Plan, kernels: Kernels) -> Bench:
+def tester_for(plan: Plan, kernels: Kernels) -> Tester:
     spec, settings, op = plan.spec, plan.spec.settings, plan.op
     kernel = kernels.open(spec)
     space = Space.of(op, spec.format, settings, kernel.traits)
-    return Bench(
+    return Tester(
         KernelRunner(kernel, spec.format),
         space,
         Judge.of(op, spec.format, settings),
@@ -59,7 +59,7 @@ def bench_for(plan: Plan, kernels: Kernels) -> Bench:
 
 def run_group(
     plans: Sequence[Plan],
-    place: Workplace,
+    place: SharedState,
     baseline: Baseline,
     allowance: Allowance,
     tick: Callable[[], None] = lambda: None,
@@ -80,17 +80,17 @@ def run_group(
     except KeyboardInterrupt:
         place.interrupted = True
         for hunt in group.hunts:
-            hunt.bench.runner.stop(StopReason.INTERRUPTED)
+            hunt.tester.runner.stop(StopReason.INTERRUPTED)
         cells += map(group.conclude, range(len(cells), len(plans)))
     return cells
 
 
-def _search_again(place: Workplace, plan: Plan) -> tuple[bool, Hunt]:
+def _search_again(place: SharedState, plan: Plan) -> tuple[bool, Hunt]:
     """Up to its first failure, with no baseline. Tells whether the cell passes."""
 
     def stop_if_failed() -> None:
         if hunt.failures:
-            hunt.bench.runner.stop(StopReason.FAILED)
+            hunt.tester.runner.stop(StopReason.FAILED)
 
     silent = replace(place, forecast=Forecast(lambda text: None))
     group = _Group([plan], silent, Baseline(), Allowance(), stop_if_failed)
@@ -103,15 +103,15 @@ class _Group:
     def __init__(
         self,
         plans: Sequence[Plan],
-        place: Workplace,
+        place: SharedState,
         baseline: Baseline,
         allowance: Allowance,
         tick: Callable[[], None],
     ) -> None:
         self.plans, self.place, self.allowance, self.tick = plans, place, allowance, tick
         self.settings = settings = plans[0].spec.settings
-        bench = bench_for(plans[0], place.kernels)
-        self.space = bench.space
+        tester = tester_for(plans[0], place.kernels)
+        self.space = tester.space
         self.baseline, self.hunts, self.observers = baseline, list[Hunt](), list[Observer | None]()
         for plan in plans:
             runner = KernelRunner(
@@ -133,7 +133,7 @@ class _Group:
                 Hunt(
                     runner,
                     self.space,
-                    bench.judge,
+                    tester.judge,
                     settings.timeout,
                     from_file,
                     observer,
@@ -150,10 +150,10 @@ class _Group:
         if settings.inputs:
             file = self.place.read(settings.inputs)
             self.file = coverage(space, file)
-            self._run(given_batches(space, rng, file, self.skipped))
+            self._run(file_batches(space, rng, file, self.skipped))
         else:
             for hunt in self.hunts:
-                probe_state(hunt.bench)
+                probe_state(hunt.tester)
             self._run(sweep(space, np.random.default_rng(SWEEP_SEED), first=True))
         for hunt, observer in zip(self.hunts, self.observers, strict=True):
             hunt.in_first_sweep = False
@@ -164,7 +164,7 @@ class _Group:
         if not fixed:
             self._explore(rng, np.inf)
         for hunt in self.hunts:
-            hunt.finished = not hunt.bench.runner.stopped
+            hunt.finished = not hunt.tester.runner.stopped
         rounds = range(1, settings.effort) if settings.quick else itertools.count(1)
         for number in () if settings.inputs else rounds:
             limit = np.inf if number < settings.effort else until
@@ -195,6 +195,6 @@ class _Group:
         plan, hunt, observer = self.plans[position], self.hunts[position], self.observers[position]
         recorded = self.baseline.of(plan.blank_entry)
         cell = conclude(plan, hunt, recorded, observer, self.skipped, self.file, self.place.kernels)
-        if hunt.bench.runner.stopped is StopReason.SPOILT:
+        if hunt.tester.runner.stopped is StopReason.SPOILT:
             self.place.spoilt.append(plan.spec.target)
         return replace(cell, gated=self.baseline.given)

@@ -3,22 +3,22 @@
 import numpy as np
 
 from ..core.errors import UsageError
-from ..search.bench import Bench
 from ..search.sampled import sample, swept_sizes
+from ..search.tester import Tester
 from ..shrinking.shapes import cut
 
 
-def other_lengths(bench: Bench) -> list[str]:
+def other_lengths(tester: Tester) -> list[str]:
     """Notes on each axis one shorter, where both the reference and the kernel accept that."""
-    space = bench.space
+    space = tester.space
     (sizes,) = swept_sizes(space)
     case = sample(space, np.random.default_rng(0), sizes, next(iter(space.op.inputs.samplers))).case
-    apart = Bench(bench.runner, space, bench.judge)  # which the search does not watch
+    apart = Tester(tester.runner, space, tester.judge)  # which the search does not watch
     right, wrong = list[str](), list[str]()
     for axis in (axis for axis, size in case.sizes.items() if size > 1):
         shorter = cut(case, axis, np.arange(case.sizes[axis] - 1))
         try:
-            if bench.judge.is_undefined(shorter):
+            if tester.judge.is_undefined(shorter):
                 continue
             trial = apart.attempt(shorter, fresh=False)
             if trial.wrong:

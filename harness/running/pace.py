@@ -51,7 +51,7 @@ class Forecast:
             return
         if not telling and spent < LATEST_SECONDS:
             return
-        self._estimated, space = hunts, hunts[0].bench.space
+        self._estimated, space = hunts, hunts[0].tester.space
         batches = sweep(space, np.random.default_rng(0), first=True)
         sizes = np.array([(1, batch.rows, batch.rows * batch.case.n) for batch in batches])
         paces = [hunt.pace for hunt in hunts if np.isfinite(hunt.pace).all()]

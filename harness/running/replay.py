@@ -11,8 +11,8 @@ from ..core.settings import Settings
 from ..diagnosis.findings import finding_of
 from ..implementations.isolation import Kernels
 from ..ops.stored import restored
-from ..references.loading import with_integers
-from .group import bench_for
+from ..references.lookup import with_integers
+from .group import tester_for
 from .job import Plan
 
 # Other flags can make a compiler run a program, and the file may not be the user's own.
@@ -87,17 +87,17 @@ def _nameless(target: str, settings: Settings) -> str:
 
 
 def _replay_cell(plan: Plan, cell: Cell, kernels: Kernels) -> Cell:
-    bench, failing, fixed = bench_for(plan, kernels), [], []
+    tester, failing, fixed = tester_for(plan, kernels), [], []
     for saved in cell.findings:
-        bench.judge = replace(bench.judge, inside=saved.inside or cell.settings.inside)
-        trial = bench.attempt(restored(bench.space.op, saved.arguments, saved.before), "confirm")
-        if bench.runner.stopped:
-            raise UnsupportedError(bench.runner.why_stopped)
-        bench.runner.forget(failed=bool(trial.outcome.failure))
+        tester.judge = replace(tester.judge, inside=saved.inside or cell.settings.inside)
+        trial = tester.attempt(restored(tester.space.op, saved.arguments, saved.before), "confirm")
+        if tester.runner.stopped:
+            raise UnsupportedError(tester.runner.why_stopped)
+        tester.runner.forget(failed=bool(trial.outcome.failure))
         kinds = sorted(trial.faults, key=lambda kind: (kind != saved.kind, KINDS.index(kind)))
         # A kernel that still overwrites its input has that finding of its own.
         if kinds and (kinds[0] == saved.kind or kinds[0] != "mutated-input"):
-            found = finding_of(bench, trial, kinds[0], saved.origin)
+            found = finding_of(tester, trial, kinds[0], saved.origin)
             kept = {name: getattr(saved, name) for name in _DIAGNOSIS if found.kind == saved.kind}
             failing.append(replace(found, **kept))
         else:

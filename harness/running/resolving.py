@@ -13,8 +13,8 @@ from ..core.dtypes import FORMATS
 from ..core.errors import UsageError, choose
 from ..core.naming import dtype_name
 from ..core.settings import Settings
-from ..implementations.adapters.functions import offered_keywords
 from ..implementations.adapters.inference import package_of
+from ..implementations.adapters.python_functions import offered_keywords
 from ..implementations.loading import load_task
 from ..implementations.task_models import Task
 from ..inputs.case import Case
@@ -28,9 +28,9 @@ from ..references.examples import (
     example_op,
     tested_dtype,
 )
-from ..references.loading import function_of, load_examples, load_reference
+from ..references.lookup import function_of, load_examples, load_reference
+from ..references.reference_ops import with_reference
 from ..references.shaped import shaped
-from ..references.standing_in import standing_in
 
 # A reference's first call has these sizes, which differ so that an output's shape shows its axes.
 SAMPLE_ROWS, SAMPLE_N, SAMPLE_BATCH, SAMPLE_HEADS = 11, 13, 3, 2
@@ -142,7 +142,7 @@ def _from_op(settings: Settings) -> Op:
     (given,) = ops_of(replace(settings, params=params, grad=False)).values()
     op = given.forward or given
     reference = _loaded(settings, offered_keywords(op.signature, settings) | own, own)
-    found = standing_in(op, reference, _sample(op, settings), transposed=settings.axis == 0)
+    found = with_reference(op, reference, _sample(op, settings), transposed=settings.axis == 0)
     # A kernel is asked for a loss for each row only if the reference gives one.
     unreduced = found.returns == op.returns
     keywords = {

@@ -18,10 +18,10 @@ from ..implementations.isolation import Kernels
 from ..implementations.kernel import Target
 from ..implementations.loading import declares_dtypes
 from ..implementations.process import Child
-from ..inputs.files import read_logits
+from ..inputs.logit_files import read_logits
 from ..search.runner import StopReason
 from .environment import hardware, versions
-from .group import Workplace, run_group
+from .group import SharedState, run_group
 from .job import Job, Plan, check_options_are_used, ops_for
 from .pace import Allowance
 from .timing import check_shape, with_times
@@ -79,7 +79,7 @@ def run_jobs(
         )
         for done, plans in enumerate(work)
     ]
-    place = Workplace(kernels, read)
+    place = SharedState(kernels, read)
     if lanes > 1:
         results, place.interrupted = _in_parallel(
             work, baseline, allowances, lanes, progress, on_cell
@@ -183,7 +183,7 @@ def _run_isolated(plans: Sequence[Plan], baseline: Baseline, allowance: Allowanc
 
 
 # In a worker; its children end when the worker does.
-_WORKER = Workplace(Kernels(isolate=True), functools.cache(read_logits))
+_WORKER = SharedState(Kernels(isolate=True), functools.cache(read_logits))
 
 
 def _in_parallel(

@@ -19,7 +19,7 @@ from ..search.batches import rows_in
 from ..search.space import Space
 from ..search.trial import FATAL_KINDS
 from ..shrinking.interventions import redrawn
-from .group import bench_for
+from .group import tester_for
 from .job import Plan
 
 ROWS, ATTENTION = (64, 4096), (1, 4, 128, 128)  # the default shapes
@@ -32,7 +32,7 @@ def check_shape(plan: Plan, kernels: Kernels, shape: Shape) -> None:
     """Raises UsageError if the kernel may not be given arrays of that shape."""
     if plan.spec.settings.like or plan.spec.settings.task:
         raise UsageError("Kernels are timed at their examples' shapes, so --bench cannot apply.")
-    space = bench_for(plan, kernels).space
+    space = tester_for(plan, kernels).space
     if len(shape) == 4 and "q" not in space.op.roles:
         raise UsageError(f"For {space.op.name}, --bench is ROWSxLENGTH, such as 64x32000.")
     rows, n = shape[-2:]
@@ -66,7 +66,7 @@ def with_times(
                 plan
             )
     for plans in rivals.values():
-        case = _ordinary_case(bench_for(next(iter(plans.values())), kernels).space, shape)
+        case = _ordinary_case(tester_for(next(iter(plans.values())), kernels).space, shape)
         for at, seconds in _in_turns(plans, kernels, case, *(THOROUGH if shape else BRIEF)).items():
             quartiles = np.quantile(seconds, (0.5, 0.25, 0.75)) * 1e6
             cells[at] = replace(

@@ -19,16 +19,16 @@ from ..core.layouts import CONTIGUOUS
 from ..core.records import Cell, Group, Known, Overflow, Verdict, fault_text
 from ..implementations.isolation import Kernels
 from ..reports.causes import CALLING
-from ..search.bench import UNDEFINED
-from ..search.given import Coverage
+from ..search.file_batches import Coverage
 from ..search.hunt import AVOIDED, REFUSED, Hunt
 from ..search.onsets import conventions, find_onsets
 from ..search.runner import StopReason
-from .explaining import findings_of
+from ..search.tester import UNDEFINED
+from .cell_findings import findings_of
 from .gating import Onsets, gate
 from .job import Plan
 from .other_lengths import other_lengths
-from .recall import reproducers
+from .reproducers import reproducers
 
 OUTSIDE = "lie outside the formula's domain"
 TOO_LOOSE = "an output of zeros would have passed on every input, so none could tell"
@@ -46,7 +46,7 @@ def conclude(
     start = time.perf_counter()
     left_out = skipped + hunt.skipped + Counter({OUTSIDE: hunt.tally.outside})
     rows = tuple(f"{count} rows that {why}" for why, count in left_out.items())
-    read = file.notes if file else tuple(filter(None, [hunt.bench.space.op.inputs.note]))
+    read = file.notes if file else tuple(filter(None, [hunt.tester.space.op.inputs.note]))
     unread = [f"untested: {'; '.join(rows)}"] if rows else []
     cell = replace(
         plan.untested(""), untested=rows, untested_rows=left_out.total(), notes=(*read, *unread)
@@ -57,14 +57,14 @@ def conclude(
     statistics, groups = hunt.tally.summarise()
     may_probe = not hunt.halted and not hunt.failed_calls["timeout"]  # each might hang again
     onsets = _onsets(hunt, groups) if may_probe else {}
-    seen = conventions(hunt.bench) if may_probe else ()
+    seen = conventions(hunt.tester) if may_probe else ()
     gated = gate(hunt, recorded, observer, onsets)
-    proof = next((each for each in gated.new if hunt.bench.confirmed(each)), None)
-    stopped, doubt = hunt.bench.runner.stopped, _lack_of_evidence(hunt, left_out, file)
+    proof = next((each for each in gated.new if hunt.tester.confirmed(each)), None)
+    stopped, doubt = hunt.tester.runner.stopped, _lack_of_evidence(hunt, left_out, file)
     verdict: Verdict = "fail" if proof else "untested" if doubt else "pass"
 
     findings = findings_of(hunt, gated, proof)
-    beyond = other_lengths(hunt.bench) if plan.spec.settings.task and verdict == "pass" else []
+    beyond = other_lengths(hunt.tester) if plan.spec.settings.task and verdict == "pass" else []
     outside = [fault_text(each, each.input) for each in gated.recalled.untested]
     cell = replace(
         cell,
@@ -101,7 +101,7 @@ def conclude(
 
 def _lack_of_evidence(hunt: Hunt, left_out: Counter[str], file: Coverage | None) -> str:
     """Why a search that found no new fault would still be no pass."""
-    runner, tally = hunt.bench.runner, hunt.tally
+    runner, tally = hunt.tester.runner, hunt.tally
     if runner.stopped and not (runner.stopped is StopReason.OUT_OF_TIME and hunt.finished):
         return runner.why_stopped
     if hunt.obstacle:
@@ -118,7 +118,7 @@ def _lack_of_evidence(hunt: Hunt, left_out: Counter[str], file: Coverage | None)
     if hunt.answered and not (tally.telling or tally.zero):
         return TOO_LOOSE
     for name in hunt.effects.unseen if not hunt.failures else ():
-        value = hunt.bench.space.op.params[name]
+        value = hunt.tester.space.op.params[name]
         return (
             f"{name}={value} made no difference on any input within the limits, so a kernel that "
             "ignores it would pass too. Test with a value that shows, or with wider limits"
@@ -129,13 +129,13 @@ def _lack_of_evidence(hunt: Hunt, left_out: Counter[str], file: Coverage | None)
 def _untestable(plan: Plan, hunt: Hunt, kernels: Kernels) -> str | None:
     """Why no numerical verdict can be given: the kernel never answered as the op does."""
     failures = [each for each in hunt.failures.values() if each.kind != "mutated-input"]
-    stopped = hunt.bench.runner.why_stopped
+    stopped = hunt.tester.runner.why_stopped
     if not failures:
         return None if hunt.tally.groups else stopped or hunt.obstacle or "no row could be tested"
     if not all(each.kind == "exception" or each.outcome.misshapen for each in failures):
         return None
     misshapen = [each for each in failures if each.outcome.misshapen]
-    canary = hunt.bench.runner.canary
+    canary = hunt.tester.runner.canary
     answered = [n for _, n in hunt.tally.groups] + ([canary.n] if canary else [])
     # With one logit to a row, the shapes of different ops are alike.
     if any(n > 1 or not misshapen for n in answered):
@@ -158,13 +158,13 @@ def _untestable(plan: Plan, hunt: Hunt, kernels: Kernels) -> str | None:
 
 
 def _onsets(hunt: Hunt, groups: Sequence[Group]) -> Onsets:
-    bench = hunt.bench
-    if bench.space.op.signature.arguments != ("x",) or not bench.space.op.logits:
+    tester = hunt.tester
+    if tester.space.op.signature.arguments != ("x",) or not tester.space.op.logits:
         return {}
-    if not hunt.failed_calls.keys() - {"mutated-input"} or bench.space.quick:
+    if not hunt.failed_calls.keys() - {"mutated-input"} or tester.space.quick:
         return {}  # the sweep has tried the whole ladder, and zeros at every length
     passed = {g.n for g in groups if g.regime == "zeros" and g.statistics.budget_used <= 1}
-    return find_onsets(bench, passed)
+    return find_onsets(tester, passed)
 
 
 def _overflow(hunt: Hunt, onsets: Onsets) -> Overflow:
@@ -180,7 +180,7 @@ def _overflow(hunt: Hunt, onsets: Onsets) -> Overflow:
 
 
 def _unreached(hunt: Hunt, longest: int) -> list[str]:
-    space = hunt.bench.space
+    space = hunt.tester.space
     if hunt.from_file:
         return ["any row that is not in the file"]
     notes = {

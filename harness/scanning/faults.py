@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..budgets.cores import peak
+from ..budgets.softmax_steps import peak
 from ..core.dtypes import FORMATS, Array
 from ..core.origins import Origin
 from ..core.program import EXACT_KINDS, Kind, Program, Step

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..budgets.cores import SOUND
+from ..budgets.softmax_steps import SOUND
 from ..core.dtypes import FORMATS, Array, floats_as
 from ..core.program import EXACT_KINDS, Evaluate, Kind, Program, Step
 from .gathering import VOCABULARY, Result, SiteCall

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..core.errors import UsageError, describe, require
 from ..implementations.loading import load_function
-from .public import Loader
+from .scan import Loader
 
 HUB = "hf:"
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..budgets.cores import SOUND
+from ..budgets.softmax_steps import SOUND
 from ..core.dtypes import FORMATS, Array, floats_as
 from ..core.program import Step
 from ..core.records import SITE_LIMIT, Site, Stored

@@ -15,7 +15,6 @@ from ..inputs.case import Case
 from ..judging.expectation import Measure
 from ..judging.judge import Judge
 from .batches import Batch, rows_in
-from .bench import Bench
 from .effects import Effects
 from .hazards import Hazards
 from .inside import Inside
@@ -23,6 +22,7 @@ from .magnitudes import Magnitudes
 from .runner import KernelRunner
 from .space import Space
 from .tally import Tally
+from .tester import Tester
 from .trial import FATAL_KINDS, Failure, Trial, wrong_values
 
 # A cell that has failed already is not worth more restarts and time-outs than these.
@@ -59,7 +59,7 @@ class Hunt:
         tolerated: Container[str] = (),
     ) -> None:
         """It goes on past any number of failures of the `tolerated` kinds."""
-        self.bench = Bench(runner, space, judge, self._probed)
+        self.tester = Tester(runner, space, judge, self._probed)
         self.from_file, self.timeout = from_file, timeout
         self.watcher, self.tolerated = watcher, tolerated
         self.tally = Tally(space.format, sampled=not from_file)
@@ -81,14 +81,14 @@ class Hunt:
     @property
     def halted(self) -> bool:
         spent = (kind for kind, count in self.deaths.items() if count >= MOST_DEATHS[kind])
-        return bool(self.bench.runner.stopped) or any(kind not in self.tolerated for kind in spent)
+        return bool(self.tester.runner.stopped) or any(kind not in self.tolerated for kind in spent)
 
     def score(self, batch: Batch) -> Array | None:
         """The share of budget that each row used, if the kernel answered."""
         return next(iter(run_batch([self], batch)), None)
 
     def runnable(self, batch: Batch) -> Batch | None:
-        self.bench.runner.stop_unless_there_is_time(self._expected_seconds(batch.case))
+        self.tester.runner.stop_unless_there_is_time(self._expected_seconds(batch.case))
         if self.halted:
             return None
         if self.obstacle and self._slow(batch.case):  # the cell can no longer pass
@@ -102,7 +102,7 @@ class Hunt:
     def call(self, batch: Batch) -> Trial:
         """Run a batch. The trial has all that went wrong with it but for its values."""
         case, start = batch.case, time.perf_counter()
-        trial = replace(self.bench.call(case), batch=batch)
+        trial = replace(self.tester.call(case), batch=batch)
         seconds = time.perf_counter() - start
         self.seconds += seconds
         self.kernel_seconds += seconds
@@ -164,7 +164,7 @@ class Hunt:
         """Ordinary rows at the same shape tell whether the values were to blame, or the shape."""
         case, (regime, _), *others = batch.case, *batch.regimes
         ordinary = np.sin(np.arange(case.rows * case.n)).reshape(case.rows, case.n)
-        control = self.bench.attempt(self.bench.space.plain(ordinary), fresh=False)
+        control = self.tester.attempt(self.tester.space.plain(ordinary), fresh=False)
         if others or control.outcome.failure in FATAL_KINDS:
             self.hazards.blame_shape(kind, case)
         else:
@@ -198,7 +198,7 @@ class _Call:
             )
 
     def add(self, measure: Measure, magnitudes: Magnitudes) -> None:
-        space = self.hunt.bench.space
+        space = self.hunt.tester.space
         span = slice(self.row, self.row + len(measure.used))
         self.row = span.stop
         rows_each = len(self.groups) if space.op.pooled else 1
@@ -247,7 +247,7 @@ def _run_together(hunts: Sequence[Hunt], batch: Batch) -> list[Array]:
 def _judge(calls: Sequence[_Call], batch: Batch) -> None:
     start = time.perf_counter()
     results = [call.outcome.values for call in calls]
-    judge, from_file = calls[0].hunt.bench.judge, calls[0].hunt.from_file
+    judge, from_file = calls[0].hunt.tester.judge, calls[0].hunt.from_file
     magnitudes = Magnitudes.of(judge.op, batch.case)
     vets = not all(call.hunt.failed_calls for call in calls)
     for measures in judge.pieces(batch.case, results, "settle" if from_file else "screen", vets):

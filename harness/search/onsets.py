@@ -7,8 +7,8 @@ import numpy as np
 
 from ..core.dtypes import bits
 from .batches import LADDER
-from .bench import Bench
 from .sweep import swept_shapes
+from .tester import Tester
 from .trial import Trial
 
 
@@ -25,25 +25,25 @@ def first_failing(fails: Callable[[int], bool], steps: Iterable[int]) -> int | N
     return None
 
 
-def find_onsets(bench: Bench, passed: Container[int]) -> dict[str, tuple[float, Trial]]:
+def find_onsets(tester: Tester, passed: Container[int]) -> dict[str, tuple[float, Trial]]:
     """Each onset's size, and the failure there. Zeros are known to pass at the lengths `passed`."""
     onsets = {
-        "underflow": _value_onset(bench, lambda c: [-c, -c]),
-        "overflow": _value_onset(bench, lambda c: [c, 0]),
-        "length": _length_onset(bench, passed),
+        "underflow": _value_onset(tester, lambda c: [-c, -c]),
+        "overflow": _value_onset(tester, lambda c: [c, 0]),
+        "length": _length_onset(tester, passed),
     }
     return {name: onset for name, onset in onsets.items() if onset}
 
 
-def _value_onset(bench: Bench, row: Callable[[float], list[float]]) -> tuple[float, Trial] | None:
+def _value_onset(tester: Tester, row: Callable[[float], list[float]]) -> tuple[float, Trial] | None:
     """The least c > 0 at which a row loses a finite answer. Positive floats sort as their bits."""
-    space, format = bench.space, bench.space.format
+    space, format = tester.space, tester.space.format
     onset = None
 
     def fails(pattern: int) -> bool:
         nonlocal onset
         value = float(np.array(pattern, f"u{format.dtype.itemsize}").view(format.dtype))
-        trial = bench.attempt(space.plain(row(value)))
+        trial = tester.attempt(space.plain(row(value)))
         if failed := "nonfinite" in trial.faults:
             onset = value, trial
         return failed
@@ -54,16 +54,16 @@ def _value_onset(bench: Bench, row: Callable[[float], list[float]]) -> tuple[flo
     return onset
 
 
-def _length_onset(bench: Bench, passed: Container[int]) -> tuple[float, Trial] | None:
+def _length_onset(tester: Tester, passed: Container[int]) -> tuple[float, Trial] | None:
     """The least length at which a row of zeros fails."""
-    space, onset = bench.space, None
+    space, onset = tester.space, None
 
     def fails(n: int) -> bool:
         nonlocal onset
         if n in passed:
             return False
         rows = space.rows.nearest(2)  # one row would be contiguous along either axis
-        trial = bench.attempt(space.plain(np.zeros((rows, n))))
+        trial = tester.attempt(space.plain(np.zeros((rows, n))))
         if failed := bool(trial.faults.keys() - {"mutated-input"}):
             onset = n, trial
         return failed
@@ -76,11 +76,11 @@ def _length_onset(bench: Bench, passed: Container[int]) -> tuple[float, Trial] |
     return onset
 
 
-def conventions(bench: Bench) -> tuple[str, ...]:
-    space, seen = bench.space, []
+def conventions(tester: Tester) -> tuple[str, ...]:
+    space, seen = tester.space, []
     if not space.op.logits:
         return ()
-    measure = bench.attempt(space.plain([0, math.log(space.format.tiny / 4)])).measure
+    measure = tester.attempt(space.plain([0, math.log(space.format.tiny / 4)])).measure
     if measure is not None:
         size = np.abs(measure.true)
         subnormal = (size < space.format.tiny) & (size > 8 * space.format.smallest)
@@ -92,7 +92,7 @@ def conventions(bench: Bench) -> tuple[str, ...]:
         "all-masked": ("fully masked row", [-np.inf] * 2),
     }
     for name, (label, row) in rows.items():
-        measure = bench.attempt(space.plain(row)).measure if name in space.specials else None
+        measure = tester.attempt(space.plain(row)).measure if name in space.specials else None
         if measure is not None:
             seen.append(
                 f"{label}: {', '.join(dict.fromkeys(f'{y:.3g}' for y in measure.got[0, :2]))}"

@@ -33,7 +33,7 @@ class StopReason(enum.Enum):
 
 
 class KernelRunner:
-    """It owns the restarts, the deadline and the reason to stop. Several benches may share it."""
+    """It owns the restarts, the deadline and the reason to stop. Several testers may share it."""
 
     def __init__(self, kernel: Kernel, format: Format, deadline: float = math.inf) -> None:
         """`deadline` is by `time.monotonic`."""

@@ -29,7 +29,8 @@ def swept_sizes(space: Space) -> list[Sizes]:
     if not space.quick:
         return sizes
     short = [each for each in sizes if rows_in(each) <= QUICK_ROWS // 2] or sizes[:1]
-    chosen = np.linspace(len(short) - 1, 0, min(QUICK_SHAPES, len(short)), endpoint=len(short) < 9)
+    all_fit = len(short) <= QUICK_SHAPES  # if not, the very shortest is among those left out
+    chosen = np.linspace(len(short) - 1, 0, min(QUICK_SHAPES, len(short)), endpoint=all_fit)
     return [short[at] for at in sorted({round(at) for at in chosen})]
 
 

@@ -17,6 +17,8 @@ from ..ops.op import Op
 ROWWISE_BATCH = 129  # each row is then a call of its own, and a taller batch shows nothing new
 # Elements in a probe. Judging it takes a dozen float64 copies, which must fit in some 200 MB.
 LARGEST_PROBE = 2**21
+LARGEST_GROWN = LARGEST_PROBE // 8  # scores, where rows are added or a length is raised for a limit
+LARGEST_IN_SEVERAL_HEADS = LARGEST_PROBE // 32  # scores in one square head
 LONGEST_SQUARE = 513  # in a sweep, as the scores grow with its square
 LONGEST_FIXED_SQUARE = 2051
 MOST_KEY_VALUES = 2**23  # in one head's k; judging them takes about a gigabyte
@@ -105,9 +107,9 @@ class Space:
         if "n" in fair and "n" not in self.op.inputs.fixed_axes:
             fair["n"] = self.n.nearest(min(fair["n"], self.longest))
             if fair["n"] > sizes["n"]:  # the others were chosen for a shorter length
-                fair["rows"] = min(fair["rows"], max(1, LARGEST_PROBE // 8 // fair["n"]))
+                fair["rows"] = min(fair["rows"], max(1, LARGEST_GROWN // fair["n"]))
             fair["rows"] = fair["n"] if self.square else self.rows.nearest(fair["rows"])
-            if self.square and fair["n"] ** 2 > LARGEST_PROBE // 32:
+            if self.square and fair["n"] ** 2 > LARGEST_IN_SEVERAL_HEADS:
                 fair |= {
                     "batch": 1,
                     "heads": 1,
@@ -126,6 +128,10 @@ class Space:
         values = {"nan": np.nan, "plus-inf": np.inf, "all-masked": -np.inf}
         return {name: value for name, value in values.items() if allowed[name]}
 
+    @property
+    def bars_a_special_value(self) -> bool:
+        return self.specials.keys() != {"nan", "plus-inf", "all-masked"}
+
     def inside(self, x: Array) -> Array:
         """Which of these float64 rows are within the limits as they stand."""
         bound = np.inf if self.max_abs is None else self.max_abs
@@ -136,7 +142,7 @@ class Space:
 
     def logits(self, x: Array) -> Array:
         """Cast float64 rows, and bring their values within the limits."""
-        if len(self.specials) < 3 and not np.isfinite(x).all():
+        if self.bars_a_special_value and not np.isfinite(x).all():
             largest = self.format.largest
             x = np.nan_to_num(
                 x,
@@ -152,7 +158,7 @@ class Space:
             case = case.resize("n", self.n.nearest(case.n))
             case = case.resize("rows", case.n if self.square else self.rows.nearest(case.rows))
         with np.errstate(all="ignore"):
-            if self.max_abs or len(self.specials) < 3:
+            if self.max_abs or self.bars_a_special_value:
                 limited = (name for name, role in case.roles.items() if role.limited)
                 case = case.with_arrays(**{name: self.logits(wide(case[name])) for name in limited})
             case = self.op.inputs.fit(self.format, case, self.max_abs)
@@ -166,8 +172,7 @@ class Space:
         """These rows of logits, with plain labels and cotangents."""
         with np.errstate(all="ignore"):
             case = self.op.plain(self.format, self.logits(np.array(rows, np.float64, ndmin=2)))
-        if (
-            case.rows == 1 and self.op.logits and self.op.logits.hides_later_keys
-        ):  # only a late query sees them all
-            case = case.resize("rows", min(case.n, LARGEST_PROBE // 8 // case.n) | 1)
+        if case.rows == 1 and self.op.logits and self.op.logits.hides_later_keys:
+            # Only a late query sees all the keys. The count is made odd, and so is never 0.
+            case = case.resize("rows", min(case.n, LARGEST_GROWN // case.n) | 1)
         return self.fit(case)

@@ -7,18 +7,18 @@ from dataclasses import replace
 from ..inputs.case import Case
 from ..search.trial import PLAIN, Trial
 from .cutting import cut
+from .limited_tester import LimitedTester
 from .shrinker import Shrinker
 from .values import simplify
-from .workbench import Workbench
 
 # A candidate must stay plainly wrong. The bar is low while cutting, so that a size fault ends at
 # its true start, and this many budgets while rounding; but at most half of what the case used.
 PLAIN_WHILE_ROUNDING = 100.0
 
 
-def shrink(bench: Workbench, trial: Trial, kind: str, fit: Callable[[Case], Case]) -> Trial:
+def shrink(tester: LimitedTester, trial: Trial, kind: str, fit: Callable[[Case], Case]) -> Trial:
     """A candidate counts if, once fitted, it fails in the same way."""
-    shrinker = Shrinker(bench, trial, kind, fit)
+    shrinker = Shrinker(tester, trial, kind, fit)
     cutting = shrinker.goal = _goal(shrinker.used, PLAIN)
     _drop_strides(shrinker)
     for number in range(3):
@@ -26,7 +26,7 @@ def shrink(bench: Workbench, trial: Trial, kind: str, fit: Callable[[Case], Case
         cut(shrinker)
         if number and shrinker.trial is start:
             break
-        stark = bench.space.format.gross  # an error that anyone can see stays so
+        stark = tester.space.format.gross  # an error that anyone can see stays so
         plain = max(PLAIN_WHILE_ROUNDING, stark if shrinker.used > 2 * stark else 0)
         shrinker.goal = _goal(shrinker.used, plain)
         simplify(shrinker)

@@ -8,26 +8,26 @@ from ..core.dtypes import Array
 from ..core.errors import UsageError
 from ..inputs.case import Case
 from .interventions import redrawn
-from .workbench import Workbench
+from .limited_tester import LimitedTester
 
 # A kernel that is this many times further off on ordinary values does not take the new shapes.
 WORSE = 100
 
 
-def acceptance(bench: Workbench, start: Case) -> Callable[[Case], bool]:
+def acceptance(tester: LimitedTester, start: Case) -> Callable[[Case], bool]:
     """Whether a case has shapes that both accept, though only the examples' were promised."""
     verdicts = {tuple(start.sizes.values()): True}
 
     def error(case: Case) -> float:
-        ordinary = redrawn(bench.space, case, "ordinary", np.random.default_rng(0))
-        trial = bench.attempt(bench.space.fit(ordinary))
+        ordinary = redrawn(tester.space, case, "ordinary", np.random.default_rng(0))
+        trial = tester.attempt(tester.space.fit(ordinary))
         return np.nan if trial.measure is None else trial.wrong
 
     def accepts(case: Case) -> bool:
         shapes = tuple(case.sizes.values())
         if shapes not in verdicts:
             try:
-                verdicts[shapes] = not bench.judge.is_undefined(case) and error(case) <= limit
+                verdicts[shapes] = not tester.judge.is_undefined(case) and error(case) <= limit
             except UsageError:
                 verdicts[shapes] = False
         return verdicts[shapes]

@@ -11,8 +11,8 @@ from ..inputs.roles import Labels
 from ..ops.derived import Formula
 from ..search.trial import VALUE_KINDS, Trial
 from . import shapes
+from .limited_tester import ROWS_FOR_DIAGNOSIS, LimitedTester
 from .simplicity import complexity
-from .workbench import ROWS_FOR_DIAGNOSIS, Workbench
 
 # Effort is counted, not timed, so that a slow machine gives the same result.
 MOST_CALLS, MOST_CALLS_BY_NOISE = 1200, 120  # a reference takes far longer to judge
@@ -21,9 +21,9 @@ MOST_ELEMENTS = 2**23
 
 class Shrinker:
     def __init__(
-        self, bench: Workbench, trial: Trial, kind: str, fit: Callable[[Case], Case]
+        self, tester: LimitedTester, trial: Trial, kind: str, fit: Callable[[Case], Case]
     ) -> None:
-        self.bench, self.space, self.op = bench, bench.space, bench.space.op
+        self.tester, self.space, self.op = tester, tester.space, tester.space.op
         self.trial, self.kind, self.fit = trial, kind, fit
         self.goal = 1.0  # the share of budget that a candidate must exceed
         self.complexity = complexity(self.space, trial.case)
@@ -31,7 +31,7 @@ class Shrinker:
         self.most_calls = MOST_CALLS if isinstance(self.op.expect, Formula) else MOST_CALLS_BY_NOISE
         # Under --like, an exception on other shapes might be just for those.
         self.reshapes = bool(self.op.lengths) and kind in (*VALUE_KINDS, "mutated-input")
-        self.accepts = shapes.acceptance(bench, trial.case) if self.reshapes else lambda case: True
+        self.accepts = shapes.acceptance(tester, trial.case) if self.reshapes else lambda case: True
 
     @property
     def case(self) -> Case:
@@ -45,7 +45,7 @@ class Shrinker:
         """Adopt the candidate if it is simpler and still fails."""
         if self.calls > self.most_calls or self.elements > MOST_ELEMENTS:
             return False
-        if self.bench.rows_left < ROWS_FOR_DIAGNOSIS:
+        if self.tester.rows_left < ROWS_FOR_DIAGNOSIS:
             return False
         candidate = self.fit(candidate)
         simpler = complexity(self.space, candidate)
@@ -53,7 +53,7 @@ class Shrinker:
             return False
         self.calls += 1
         self.elements += max(candidate.size // len(candidate.roles), candidate.rows * candidate.n)
-        trial = self.bench.attempt(candidate)
+        trial = self.tester.attempt(candidate)
         fault = trial.faults.get(self.kind)
         if fault and fault > self.goal:
             self.trial, self.complexity = trial, simpler

@@ -196,9 +196,12 @@ def _torch_gradient(signature: Signature, forward: str) -> list[str]:
     outputs, cotangents = _outputs(
         signature, "torch.ones_like({y})", "cast({g}, {y}.dtype).reshape_as({y})"
     )
-    inputs = [*signature.by, *(f"f.get_parameter({name!r})" for name in signature.weights)]
+    inputs = [
+        *signature.gradient_inputs,
+        *(f"f.get_parameter({name!r})" for name in signature.weights),
+    ]
     lists = [f"[{_listed(names)}]" for names in (outputs, inputs, cotangents)]
-    several = len(signature.by) > 1 or signature.weights
+    several = len(signature.gradient_inputs) > 1 or signature.weights
     constant = []
     if outputs[1:]:  # one may be detached, as a statistic is
         constant = [f"{name} = {name}.clone().requires_grad_()" for name in outputs]
@@ -206,7 +209,7 @@ def _torch_gradient(signature: Signature, forward: str) -> list[str]:
         lists.append("materialize_grads=True")
     return [
         *(_CAST.splitlines() if signature.cotangents else ()),
-        *(f"{name}.requires_grad_()" for name in signature.by),
+        *(f"{name}.requires_grad_()" for name in signature.gradient_inputs),
         f"{_results(signature)} = {forward}",
         *constant,
         f"return torch.autograd.grad({_listed(lists)})" + ("" if several else "[0]"),
@@ -217,13 +220,14 @@ def _jax_gradient(signature: Signature, forward: str) -> list[str]:
     outputs, cotangents = _outputs(
         signature, "jax.numpy.ones_like({y})", "{g}.astype({y}.dtype).reshape({y}.shape)"
     )
-    by = _listed(signature.by)
+    by = _listed(signature.gradient_inputs)
     return [
         f"def floats({by}):",
         f"    {_results(signature)} = {forward}",
         f"    return {_listed(outputs)}",
         f"({_listed(outputs)}), backward = jax.vjp(floats, {by})",
-        f"return backward(({_listed(cotangents)}))" + ("" if signature.by[1:] else "[0]"),
+        f"return backward(({_listed(cotangents)}))"
+        + ("" if signature.gradient_inputs[1:] else "[0]"),
     ]
 
 

@@ -110,7 +110,7 @@ def test_a_dense_double_double_product_is_far_finer_than_float64(spread):
         assert abs(miss) < 2.0**-60 * sum(map(abs, terms))
 
 
-# Worked by hand from docs/budget.md, in units of float32's u.
+# Worked by hand from docs/derivation.md, in units of float32's u.
 @pytest.mark.parametrize(
     ("formula", "units"),
     [

@@ -16,10 +16,8 @@ SAMPLE = [mutant for _, group in BY_CAUSE for mutant in itertools.islice(group, 
 
 @pytest.mark.parametrize("mutant", SAMPLE, ids=str)
 def test_each_mutant_gives_one_finding_with_its_cause(mutant):
-    rows, n = kernels.NEEDS.get(mutant.variant, (9, 9))
-    options = {"op": mutant.op, "dtype": mutant.dtype, "max_rows": rows, "max_n": n}
-    # Under --quick no batch is tall enough for a fault of rows.
-    (finding,) = softfuzz.check(mutant.kernel(), quick=rows <= 9, **options).findings
+    options = {"op": mutant.op, "dtype": mutant.dtype, "quick": True}
+    (finding,) = softfuzz.check(mutant.kernel(), **options).findings
     assert finding.cause == mutant.cause
     if finding.position and not finding.before:
         got = mutant.kernel()(*finding.inputs)

@@ -11,7 +11,7 @@ import torch
 import softfuzz
 from softfuzz.core.errors import UnsupportedError
 from softfuzz.implementations import isolation
-from softfuzz.inputs.files import read_logits
+from softfuzz.inputs.logit_files import read_logits
 from zoo import attention_kernels, kernels
 from zoo.softmax_source import MAXIMUM, SOFTMAX
 

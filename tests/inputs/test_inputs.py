@@ -7,7 +7,7 @@ import pytest
 
 import softfuzz
 from softfuzz.core.dtypes import FORMATS
-from softfuzz.inputs.files import read_logits
+from softfuzz.inputs.logit_files import read_logits
 
 X = np.array([[1.5, -2.25, 100.0], [0.5, -np.inf, 3.0]], np.float32)
 

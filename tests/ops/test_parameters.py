@@ -10,39 +10,41 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import softfuzz
-from softfuzz.core.dtypes import FORMATS
+from softfuzz.core.dtypes import USUAL_DTYPES
 from softfuzz.implementations.builtin import function_of
 from softfuzz.ops import OPS
 from zoo import attention_kernels, fused_kernels, gpu_kernels, kernels
-from zoo.sweeping import failing_ops
+from zoo.sweeping import failing_ops, picked
 
 HALF_TYPES = ("float16", "bfloat16")
-# These need more rows or keys than --quick sends.
-FULL_SWEEP = ("MeanOfChunks", "CotangentReadAsContiguous", "AveragesItsSplits", "WindowOneTooWide")
 
 
 @pytest.mark.parametrize("mutant", [*fused_kernels.MUTANTS, *attention_kernels.MUTANTS], ids=str)
 def test_each_mutant_is_caught_and_one_of_a_gradient_only_there(mutant):
-    quick = mutant.variant.__name__ not in FULL_SWEEP
-    failed = next(failing_ops(mutant.kernel(), quick=quick, **mutant.options))
+    failed = next(failing_ops(mutant.kernel(), **mutant.options))
     assert (failed != mutant.op) == ("grad" in mutant.more)
 
 
-@pytest.mark.parametrize(("at", "setting"), list(enumerate(fused_kernels.SETTINGS)), ids=str)
-def test_sound_variants_pass_with_their_gradients(at, setting):
-    (op, params), dtype = setting, list(FORMATS)[at % 4]
+@pytest.mark.parametrize("setting", fused_kernels.SETTINGS, ids=str)
+def test_sound_variants_pass_with_their_gradients(setting):
+    (op, params), dtype = setting, picked(USUAL_DTYPES, setting)
     variants = fused_kernels.sound_variants(params, dtype)
-    targets = {"s": "stable", "v": variants[at % len(variants)](**params).kernel(op)}
+    targets = {"s": "stable", "v": picked(variants, params)(**params).kernel(op)}
     options = {"op": op, "params": params, "dtype": dtype, "framework": "torch"}
     report = softfuzz.compare(targets, grad=True, quick=True, max_n=33, **options)
     assert list(report.summary.verdict) == ["pass"] * 4, report
 
 
-@pytest.mark.parametrize(("at", "setting"), list(enumerate(attention_kernels.SETTINGS)), ids=str)
-def test_flash_attention_passes_with_its_gradients(at, setting):
+@pytest.mark.parametrize("setting", attention_kernels.SETTINGS, ids=str)
+def test_flash_attention_passes_with_its_gradients(setting):
     op, params, causal = setting
     flash = attention_kernels.Flash(**params, causal=causal).kernel(op)
-    options = {"op": op, "params": params, "causal": causal, "dtype": list(FORMATS)[1 + at % 3]}
+    options = {
+        "op": op,
+        "params": params,
+        "causal": causal,
+        "dtype": picked(USUAL_DTYPES[1:], setting),
+    }
     report = softfuzz.compare(
         {"s": "stable", "f": flash}, grad=True, quick=True, max_n=129, framework="torch", **options
     )
@@ -204,11 +206,11 @@ def test_the_limit_on_logits_bounds_those_that_an_op_computes(op):
     assert 2 < max(largest) <= 5
 
 
-@pytest.mark.parametrize(("at", "op"), list(enumerate(OPS)))
+@pytest.mark.parametrize("op", OPS)
 @given(data=st.data())
 @settings(max_examples=8)
-def test_the_strategy_gives_whole_calls_on_which_a_sound_kernel_passes(at, op, data):
-    dtype = list(FORMATS)[at % 4]
+def test_the_strategy_gives_whole_calls_on_which_a_sound_kernel_passes(op, data):
+    dtype = picked(USUAL_DTYPES, op)
     arguments = data.draw(softfuzz.strategies.arguments(op, dtype, max_n=20))
     assert arguments[0].dtype.name == dtype
     with np.errstate(all="ignore"):

@@ -10,6 +10,7 @@ import pytest
 import softfuzz
 from softfuzz.oracle.plain import Plain
 from zoo import kernels
+from zoo.sweeping import picked
 
 SOFTMAX = kernels.Textbook().kernel("softmax")
 
@@ -22,10 +23,10 @@ def recorder(seen, kernel=SOFTMAX):
     return record
 
 
-@pytest.mark.parametrize(("at", "op"), list(enumerate(kernels.OPS)))
-def test_sound_variants_raise_no_alarm(at, op):
-    variants = kernels.SOUND[at % 3 :: 3]
-    dtype = ("float64", "float32", "float16", "bfloat16")[at % 4]
+@pytest.mark.parametrize("op", kernels.OPS)
+def test_sound_variants_raise_no_alarm(op):
+    variants = [each for each in kernels.SOUND if picked(range(3), (op, each.__name__)) == 0]
+    dtype = picked(("float64", "float32", "float16", "bfloat16"), op)
     targets = {variant.__name__: variant().kernel(op) for variant in variants} | {"s": "stable"}
     longest = 129 if op in ("attention", "linear_classifier") else 1025
     report = softfuzz.compare(targets, op=op, dtype=dtype, max_n=longest, max_rows=1025)

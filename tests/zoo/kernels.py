@@ -595,14 +595,6 @@ _FAULTS = {
         Zeros: "softmax:bf16 logsumexp:f32",
     },
 }
-# The rows and the length that a mutant needs in order to show, where that is over 9 rows of 9.
-NEEDS = {
-    **dict.fromkeys((HalfSum, StopsAt3000), (9, 4097)),
-    **dict.fromkeys((BfloatSum, UnguardedOnline, NoRescale), (9, 1025)),
-    **dict.fromkeys((SumStoredInHalf, StopsAt65536), (2, 65537)),
-    **dict.fromkeys((FlashNoRescale, FlashZeroKeys, ZeroPadded), (9, 65)),
-    **dict.fromkeys((WrappedRows, UnwrittenRows), (513, 9)),
-}
 MUTANTS = [
     Mutant(variant, op, _DTYPES[dtype], cause)
     for cause, variants in _FAULTS.items()

@@ -53,7 +53,13 @@ def judge(
     inside: DTypeLike | None = None,
     accuracy: float | None = None,
 ) -> Judgement:
-    """Judge `got` as the result of `op` on `arguments`, at their dtype unless one is given."""
+    """Judge `got` as the result of `op` on `arguments`, at their dtype unless one is given.
+
+    >>> import numpy as np, softfuzz
+    >>> x = np.float32([[3, 3]])
+    >>> [softfuzz.judge("softmax", np.float32([[p, 0.5]]), x).passed for p in (0.5, 0.50001)]
+    [True, False]
+    """
     settings = parse_settings({"grade": grade, "inside": inside, "accuracy": accuracy})
     levels = (
         LEVELS.get(dtype_name(arguments[0])) if arguments and "scale" in (params or ()) else None
@@ -103,6 +109,10 @@ def exact(
     """The true result, as an object array of mpmath values; a tuple of them for several outputs.
 
     It is NaN where the op leaves a special row undefined.
+
+    >>> import softfuzz
+    >>> float(softfuzz.exact("logsumexp", [[0.0, -200.0]])[0])  # log1p(exp(-200))
+    1.3838965267367376e-87
     """
     definition = op_named(op, params, causal)
     case, given = _case(definition, arguments)

@@ -1,4 +1,4 @@
-"""The bench that triage works on. Its effort is limited, so that nothing on it can run away."""
+"""The tester that triage works on. Its effort is limited, so that nothing on it can run away."""
 
 import math
 import time
@@ -12,8 +12,8 @@ from ..implementations.kernel import Outcome
 from ..inputs.case import Case
 from ..judging.judge import Depth
 from ..search.batches import rows_in
-from ..search.bench import Bench
 from ..search.space import LARGEST_PROBE, QUICK_ROWS
+from ..search.tester import Tester
 from ..search.trial import FATAL_KINDS, Trial
 
 # Takes a kind, a case and its rows' shares of budget, and tells which failures to pass over.
@@ -34,14 +34,14 @@ class Effort:
     seconds: float = 0.0
 
 
-class Workbench(Bench):
+class LimitedTester(Tester):
     """For one finding. An inaccuracy of up to `floor` budgets belongs to an earlier one."""
 
     def __init__(
-        self, bench: Bench, ignored: Ignored, effort: Effort, floor: float, resets: bool
+        self, tester: Tester, ignored: Ignored, effort: Effort, floor: float, resets: bool
     ) -> None:
         """If it `resets`, a call at another shape comes before each attempt."""
-        super().__init__(bench.runner, bench.space, bench.judge)
+        super().__init__(tester.runner, tester.space, tester.judge)
         self.ignored, self.effort, self.floor, self.resets = ignored, effort, floor, resets
         self.lost_seconds = 0.0
         self._ignored_kinds: set[str] = set()  # in the trial that is being judged

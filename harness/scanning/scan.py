@@ -84,7 +84,7 @@ def scan_each(
     on_cell: Callable[[Cell], None] = lambda cell: None,
 ) -> Run:
     torch = require("torch", "torch")
-    from .running import scan_once
+    from .model_run import scan_once
 
     dtypes, cells = settings.dtype or (None,), list[Cell]()
 

@@ -14,7 +14,7 @@ from ..core.dtypes import FORMATS, Array
 from ..core.errors import UsageError, describe
 from ..core.naming import Named, Outline, Target, is_outline, read_outline
 from ..core.readers import EXAMPLES
-from ..implementations.adapters.functions import instance, seeded_torch, taken_keywords
+from ..implementations.adapters.python_functions import instance, seeded_torch, taken_keywords
 from ..implementations.loading import load_function
 
 

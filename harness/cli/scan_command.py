@@ -10,10 +10,10 @@ from ..core.settings import Settings, parse_settings
 from ..reports import messages
 from ..reports.interface import Interface
 from ..reports.text import printable
-from ..scanning.public import scan_each
+from ..scanning.scan import scan_each
 from ..scanning.targets import loader
+from .check_command import prepare_outputs, write_outputs
 from .console import progress_bar, show
-from .searching import prepare_outputs, write_outputs
 
 
 def scan(target: str, options: dict[str, Any], default_out: str) -> int:

@@ -9,11 +9,6 @@ SOFTMAX = kernels.Textbook().kernel("softmax")
 SMALL = {"dtype": "float32", "max_n": 9, "max_rows": 2}
 
 
-@pytest.fixture(autouse=True)
-def second_search():
-    """Here it runs."""
-
-
 def passes_with(kernel, **options):
     result = softfuzz.check(kernel, **SMALL | options)
     assert not result.passed
@@ -58,6 +53,7 @@ def test_options_that_uncover_another_fault_are_not_given():
         # Only the second search meets this, as the first has no logit of exactly 70.
         return kernels.NoShift().kernel("softmax")(x) * ~((x == 70).any() & (x.shape[1] == 7))
 
+    assert passes_with(kernels.NoShift().kernel("softmax")) == "--max-abs 70"
     options = passes_with(kernel)
-    assert options != "--max-abs 70"
-    assert not options or softfuzz.check(kernel, **SMALL | keywords(options)).passed
+    assert options == "--max-abs 50"
+    assert softfuzz.check(kernel, **SMALL | keywords(options)).passed

@@ -9,8 +9,8 @@ from ..core.records import KINDS, Finding, Status
 from ..diagnosis.findings import finding_of
 from ..diagnosis.triage import Shown, as_it_was, explain
 from ..reports.causes import remedy
-from ..search.bench import Bench
 from ..search.hunt import Hunt
+from ..search.tester import Tester
 from ..search.trial import Failure
 from .gating import Gated
 
@@ -22,35 +22,37 @@ def findings_of(hunt: Hunt, gated: Gated, proof: Failure | None) -> list[Finding
     findings = list[Finding]()
 
     def add(
-        faults: Sequence[Shown], status: Status, change: str = "", bench: Bench = hunt.bench
+        faults: Sequence[Shown], status: Status, change: str = "", tester: Tester = hunt.tester
     ) -> None:
         for found, trial in faults:
-            inside = None if bench is hunt.bench else bench.judge.inside
+            inside = None if tester is hunt.tester else tester.judge.inside
             findings.append(replace(found, status=status, change=change, inside=inside))
             if gated.observer and not inside:
                 gated.observer.failed(trial)  # so that an update covers each reproducer too
 
     for each, trial in gated.recalled.failing.items():
         grown = proof and gated.grown.get(each)
-        found = finding_of(hunt.bench, trial, each.kind, "baseline")
+        found = finding_of(hunt.tester, trial, each.kind, "baseline")
         found = replace(found, cause=each.cause, onset=each.onset, remedy=remedy(each.cause or ""))
         add([(found, trial)], "grown" if grown else "known", grown or "")
-    if proof and hunt.bench.space.op.inputs.cost > MOST_COST:
-        add([as_it_was(hunt.bench, proof, "each call of the task takes so much work")], "new")
+    if proof and hunt.tester.space.op.inputs.cost > MOST_COST:
+        add([as_it_was(hunt.tester, proof, "each call of the task takes so much work")], "new")
     elif proof:
         grown_faults = {(each.kind, each.cause) for each in gated.grown}
         # A change to what is known already can be shrunk only where the two can be told apart.
         distinct = [each for each in gated.new if _is_distinct(gated, each)]
-        new = explain(hunt.bench, distinct, gated.may_be_known)
+        new = explain(hunt.tester, distinct, gated.may_be_known)
         add([pair for pair in new if (pair[0].kind, pair[0].cause) not in grown_faults], "new")
     if proof and all(each.status == "known" for each in findings):
-        judge = replace(hunt.bench.judge, inside=proof.inside)
-        bench = Bench(hunt.bench.runner, hunt.bench.space, judge) if proof.inside else hunt.bench
+        judge = replace(hunt.tester.judge, inside=proof.inside)
+        tester = (
+            Tester(hunt.tester.runner, hunt.tester.space, judge) if proof.inside else hunt.tester
+        )
         # Where no known fault is left to be confused with, it may be shrunk freely.
-        free = explain(bench, [proof])[:1] if proof.inside or not gated.recalled.failing else []
-        add(free or [as_it_was(bench, proof)], "new", proof.change, bench)
+        free = explain(tester, [proof])[:1] if proof.inside or not gated.recalled.failing else []
+        add(free or [as_it_was(tester, proof)], "new", proof.change, tester)
     if gated.entries and not findings:  # known failures may outlast their reproducers
-        add(explain(hunt.bench, list(hunt.failures.values())), "known")
+        add(explain(hunt.tester, list(hunt.failures.values())), "known")
     return sorted(findings, key=lambda each: (not each.realistic, KINDS.index(each.kind)))
 
 

@@ -63,7 +63,7 @@ class Recorded:
             places = self.calling.places(forward)
             weights = [reference.module.get_parameter(name) for name in op.weights]
             reference = reference.differentiated(
-                len(arguments), [places[name] for name in op.by], weights
+                len(arguments), [places[name] for name in op.gradient_inputs], weights
             )
             arguments += self._cotangents(op, case)
         _, record = reference.record(arguments)
@@ -149,7 +149,7 @@ def _reshaped(
     return Program(list(map(program.reshaped, outputs, shapes)))
 
 
-def standing_in(op: Op, call: Any, case: Case, transposed: bool) -> Op:
+def with_reference(op: Op, call: Any, case: Case, transposed: bool) -> Op:
     """The forward op, with whatever outputs the reference has for this case."""
     calling = Calling(transposed)
     try:

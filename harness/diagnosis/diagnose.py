@@ -15,9 +15,9 @@ from ..search.magnitudes import Magnitudes, largest_finite
 from ..search.space import Space
 from ..search.trial import SHORT, VALUE_KINDS, Trial
 from ..shrinking import interventions
-from ..shrinking.workbench import Workbench
+from ..shrinking.limited_tester import LimitedTester
 from . import triggers
-from .parameters import other_options
+from .hints import other_options
 from .positions import misplaced, safe_size
 from .probes import SEED, Probes, observed, run_probes
 from .triggers import Trigger
@@ -28,33 +28,39 @@ REPEATS = 24  # of a failing call; so a kernel that errs nine times in ten is se
 
 
 def diagnose(
-    bench: Workbench, found: Finding, trial: Trial, unshrunk: Trial, fit: Callable[[Case], Case]
+    tester: LimitedTester,
+    found: Finding,
+    trial: Trial,
+    unshrunk: Trial,
+    fit: Callable[[Case], Case],
 ) -> tuple[Finding, Suspect | None]:
     """The finding with its evidence and its cause, and the suspect that predicts it, if any."""
-    space, case, kind, suspect = bench.space, trial.case, found.kind, None
-    removing = triggers.triggers(bench, trial, kind)
+    space, case, kind, suspect = tester.space, trial.case, found.kind, None
+    removing = triggers.triggers(tester, trial, kind)
     found = replace(found, triggers=removing, realistic=is_realistic(space, case))
-    found = _caused(found, _evident_cause(bench, found, case))
+    found = _caused(found, _evident_cause(tester, found, case))
     if Trigger.NOT_SQUARE in removing and kind not in VALUE_KINDS:
         found = replace(found, remedy=ONLY_SQUARES)
     if kind == "mutated-input" or case.before:
         return found, None
     if space.op.logits and found.cause != "masking":
-        found = replace(found, magnitude_onset=triggers.magnitude_onset(bench, case, removing))
+        found = replace(found, magnitude_onset=triggers.magnitude_onset(tester, case, removing))
     trials = [trial]
     if kind in VALUE_KINDS:
         usual = interventions.redrawn(space, unshrunk.case, "ordinary", np.random.default_rng(SEED))
-        ordinary = bench.attempt(fit(replace(usual, strides={})))
-        probes = run_probes(bench, trial, kind, unshrunk, fit)
+        ordinary = tester.attempt(fit(replace(usual, strides={})))
+        probes = run_probes(tester, trial, kind, unshrunk, fit)
         trials += [*probes.near, *probes.others]
         if not found.cause:
-            found, suspect = _blamed(bench, found, probes, ordinary)
+            found, suspect = _blamed(tester, found, probes, ordinary)
         if ordinary.measure:
             same = not suspect or predicts(space, suspect, ordinary)
             found = replace(found, ordinary=bool(ordinary.wrong and same))
     if not found.cause and Trigger.STRIDES in removing:
         found = _caused(found, "layout")
-    return _with_lengths(bench, with_errors(space, found, suspect, trials), trial, suspect), suspect
+    return _with_lengths(
+        tester, with_errors(space, found, suspect, trials), trial, suspect
+    ), suspect
 
 
 def unrepeatable(found: Finding) -> Finding:
@@ -100,41 +106,41 @@ def with_errors(
     return found
 
 
-def _evident_cause(bench: Workbench, found: Finding, case: Case) -> str | None:
+def _evident_cause(tester: LimitedTester, found: Finding, case: Case) -> str | None:
     """A cause that the symptom and its trigger show by themselves."""
     if found.kind == "mutated-input":
         return "mutated-input"
     if case.before:
         return "stale-state"
-    if not bench.space.op.logits or Trigger.STRIDES in found.triggers:
+    if not tester.space.op.logits or Trigger.STRIDES in found.triggers:
         return None
-    logits = bench.space.op.view.table(case)
+    logits = tester.space.op.view.table(case)
     if np.isnan(logits).any():
         return "nan-swallowed" if found.kind == "special-value" else None
     if np.isposinf(logits).any() and Trigger.INFINITE_ROWS in found.triggers:
         return "masking"
     masked = {Trigger.MASKS, Trigger.INFINITE_ROWS} & set(found.triggers)
-    return "masking" if masked and triggers.needs_a_mask(bench, case) else None
+    return "masking" if masked and triggers.needs_a_mask(tester, case) else None
 
 
 def _blamed(
-    bench: Workbench, found: Finding, probes: Probes, ordinary: Trial
+    tester: LimitedTester, found: Finding, probes: Probes, ordinary: Trial
 ) -> tuple[Finding, Suspect | None]:
-    space, case, clues, placed = bench.space, probes.failure.case, Clues(ordinary.sound), ""
+    space, case, clues, placed = tester.space, probes.failure.case, Clues(ordinary.sound), ""
     if space.op.logits:
-        if case.size <= LARGE and (hints := other_options(bench.judge, probes)):
+        if case.size <= LARGE and (hints := other_options(tester.judge, probes)):
             return replace(found, hints=hints, remedy=other_function(hints)), None
-        safe, tame = safe_size(bench, case, "n"), interventions.ordinary(space, case)
-        sized = bool(safe or Trigger.BATCH in found.triggers or safe_size(bench, case, "rows"))
+        safe, tame = safe_size(tester, case, "n"), interventions.ordinary(space, case)
+        sized = bool(safe or Trigger.BATCH in found.triggers or safe_size(tester, case, "rows"))
         # A mistake of indexing needs no hard values, and does not go with the strides.
-        placed = misplaced(bench, tame) if sized and Trigger.STRIDES not in found.triggers else ""
+        placed = misplaced(tester, tame) if sized and Trigger.STRIDES not in found.triggers else ""
         clues = Clues(
-            bool(triggers.OF_VALUES.keys() & found.triggers) or triggers.passes(bench, tame),
+            bool(triggers.OF_VALUES.keys() & found.triggers) or triggers.passes(tester, tame),
             sized or bool(space.n.only),
-            bool(safe and safe > case.n and triggers.fails(bench, case.resize("n", safe + 1))),
+            bool(safe and safe > case.n and triggers.fails(tester, case.resize("n", safe + 1))),
             found.magnitude_onset,
         )
-    clues = replace(clues, float8="float8" in (bench.judge.inside or ""))
+    clues = replace(clues, float8="float8" in (tester.judge.inside or ""))
     # A suspect says more, but none of them is about the rows of a tall batch.
     tall = placed and case.rows > SHORT and not space.op.pooled
     if not tall and (failure := observed(space, probes.failure)):
@@ -149,16 +155,16 @@ def _blamed(
 
 
 def _with_lengths(
-    bench: Workbench, found: Finding, trial: Trial, suspect: Suspect | None
+    tester: LimitedTester, found: Finding, trial: Trial, suspect: Suspect | None
 ) -> Finding:
     # That a rounding error needs three or four logits to show says nothing of a length.
     telling = trial.case.n > SHORT or found.cause in SIZE_CAUSES or found.kind not in VALUE_KINDS
-    onset = triggers.shortest_length(bench, trial.case) if telling else None
+    onset = triggers.shortest_length(tester, trial.case) if telling else None
     if onset and onset > 2:
         found = replace(found, onset=onset, triggers=(*found.triggers, Trigger.LONG_ROWS))
     if found.cause not in SIZE_CAUSES and (
         longest := triggers.longest_length(
-            bench, trial, found.kind, lambda longer: would_fail(bench.space, suspect, longer)
+            tester, trial, found.kind, lambda longer: would_fail(tester.space, suspect, longer)
         )
     ):
         return replace(found, longest=longest, triggers=(*found.triggers, Trigger.SHORT_ROWS))

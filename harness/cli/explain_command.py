@@ -11,11 +11,11 @@ from ..core.errors import UnsupportedError, UsageError
 from ..core.settings import parse_settings
 from ..implementations.builtin import BUILTINS, builtins_for
 from ..implementations.isolation import Kernels
-from ..inputs.text import parse_row
-from ..judging.public import exact
+from ..inputs.csv_files import parse_row
+from ..judging.judgement import exact
 from ..oracle.precise import to_float
 from ..reports.text import printable, wrapped
-from ..running.group import bench_for
+from ..running.group import tester_for
 from ..running.job import Plan, ops_for
 from ..search.trial import Trial
 from .console import show
@@ -48,13 +48,13 @@ def explain(row: str, targets: Sequence[str], options: dict[str, Any]) -> int:
                     lines += ["", printable(target)]
                     try:
                         plan = Plan.of(target, target, op.name, format.name, settings)
-                        bench = bench_for(plan, kernels)
+                        tester = tester_for(plan, kernels)
                     except UnsupportedError as error:
                         lines += wrapped(f"untested: {error}", "  ")
                         continue
                     if target in BUILTINS and not op.params:
                         lines += _steps(target, case["x"])
-                    lines += _result(bench.attempt(case, "confirm"))
+                    lines += _result(tester.attempt(case, "confirm"))
                 lines.append("")
     show(lines[:-1])
     return 0

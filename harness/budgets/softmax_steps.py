@@ -23,7 +23,7 @@ def peak(x: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Core:
+class SoftmaxSteps:
     """With its defaults it is sound. Its methods have the names of a program's steps."""
 
     work: Change = same  # rounds the result of each step, which it may overwrite
@@ -111,4 +111,4 @@ class Core:
         return self.softmax_backward(x, np.where(skipped, 0, self.work(g * slope)))
 
 
-SOUND = Core()
+SOUND = SoftmaxSteps()

@@ -16,7 +16,7 @@ from .trial import Failure, Trial, wrong_values
 UNDEFINED = "shapes that the reference refuses"
 
 
-class Bench:
+class Tester:
     """`watch` is shown each probe."""
 
     def __init__(
@@ -120,5 +120,5 @@ class Bench:
             case = case.take("rows", row)
             outcome = replace(outcome, values=tuple(value[row] for value in outcome.values))
         judge = replace(self.judge, inside=failure.inside or self.judge.inside)
-        trial = Bench(self.runner, self.space, judge).judged(case, outcome, "confirm")
+        trial = Tester(self.runner, self.space, judge).judged(case, outcome, "confirm")
         return trial if failure.kind in trial.faults else None

@@ -18,7 +18,7 @@ from ..core.dtypes import Array, is_float
 from ..core.errors import UsageError, describe, require
 from ..core.settings import LONGEST_ROW
 from ..implementations.outputs import as_array
-from .text import read_table
+from .csv_files import read_table
 
 SAFETENSORS_FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 SAFE_TORCH = "2.10"  # before it, weights_only=True was not safe: GHSA-63cw-57p8-fm3p

@@ -18,9 +18,9 @@ from ..diagnosis.triggers import Trigger
 from ..inputs.case import Case
 from ..judging.judge import Judge
 from ..ops.stored import restored
-from ..search.bench import Bench
 from ..search.hunt import Hunt
 from ..search.space import LONGEST_SQUARE, Space
+from ..search.tester import Tester
 from ..search.trial import SHORT
 from .job import Plan
 
@@ -49,15 +49,15 @@ def passing_options(plan: Plan, hunt: Hunt, cell: Cell, search: Search) -> str:
     if (
         settings.quick
         or settings.time
-        or hunt.bench.space.op.inputs.costly
-        or hunt.bench.runner.stopped
+        or hunt.tester.space.op.inputs.costly
+        or hunt.tester.runner.stopped
     ):
         return ""
     erratic = any(each.before or each.inside or not each.repeatable for each in findings)
     if erratic or hunt.failed_calls["timeout"] or hunt.kernel_seconds > SLOW_SECONDS:
         return ""
     chooser = _Chooser(plan, hunt, findings)
-    cases = [restored(hunt.bench.space.op, each.arguments) for each in findings]
+    cases = [restored(hunt.tester.space.op, each.arguments) for each in findings]
     cases += _cases(hunt) + _largest_sums(hunt, cell)
     options: Options | None = tuple(dict.fromkeys(o for each in findings for o in each.hints))
     searched = 0
@@ -86,7 +86,7 @@ def _cases(hunt: Hunt) -> list[Case]:
 
 def _largest_sums(hunt: Hunt, cell: Cell) -> list[Case]:
     """Long rows of the largest logits, which a limit on those has to hold for too."""
-    space = hunt.bench.space
+    space = hunt.tester.space
     if not any(each.magnitude_onset for each in cell.findings) or not space.op.signature.by_rows:
         return []
     n = max((group.n for group in cell.groups), default=1)
@@ -111,7 +111,7 @@ def _with(plan: Plan, options: Options) -> Plan:
 
 class _Chooser:
     def __init__(self, plan: Plan, hunt: Hunt, findings: Sequence[Finding]) -> None:
-        self.plan, self.runner, self.findings = plan, hunt.bench.runner, findings
+        self.plan, self.runner, self.findings = plan, hunt.tester.runner, findings
 
     def passing(self, options: Options, cases: Sequence[Case]) -> Options | None:
         """These options, and as few more as it takes for the cases to pass."""
@@ -136,9 +136,9 @@ class _Chooser:
             space = Space.of(op, format, settings, self.runner.kernel.traits)
         except UsageError:  # they do not go together
             return False
-        bench = Bench(self.runner, space, Judge.of(op, format, settings))
+        tester = Tester(self.runner, space, Judge.of(op, format, settings))
         fair = (case for case in cases if not space.square or case.n <= LONGEST_SQUARE)
-        return not any(bench.attempt(space.fit(case), fresh=False).faults for case in fair)
+        return not any(tester.attempt(space.fit(case), fresh=False).faults for case in fair)
 
     def _tighter(self, options: Options, case: Case) -> Iterator[Options]:
         """Each with one option more, or one limit lower; the least restrictive first."""

@@ -10,7 +10,7 @@ import numpy as np
 from ..core.dtypes import Array, wide
 from ..inputs.case import Case
 from ..inputs.draw import Draw
-from ..inputs.files import LogitsFile, Tensor
+from ..inputs.logit_files import LogitsFile, Tensor
 from .batches import Batch
 from .space import Space
 
@@ -38,7 +38,7 @@ def _sorted_out(space: Space, chunk: Array) -> _Rows:
     return _Rows(rounded, x.max(axis=1), space.inside(x) & ~overflows, overflows, masked)
 
 
-def given_batches(
+def file_batches(
     space: Space, rng: np.random.Generator, tensors: Iterable[Tensor], skipped: Counter[str]
 ) -> Iterator[Batch]:
     """The rows as they are, but for rounding. `skipped` counts those left out, by reason.

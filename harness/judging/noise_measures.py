@@ -14,7 +14,7 @@ from ..oracle.plain import Plain
 from ..references.noise import Noise, noise_of
 from .approximate import for_outputs, for_steps
 from .expectation import Expectation, Measure, SpecialRows, as_table, widened
-from .noisy import CONFIRMING, Choices, Effort, Values, judged
+from .noise_test import CONFIRMING, Choices, Effort, Values, judged
 
 # A derived budget of this share of a result lets through what the noise test would see.
 LOOSE = 0.05

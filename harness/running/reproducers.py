@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from ..core.records import Finding, Known, Reproducer
 from ..ops.stored import restored
-from ..search.bench import Bench
 from ..search.hunt import Hunt
+from ..search.tester import Tester
 from ..search.trial import Trial
 
 LONGEST_REPRODUCER = 4096  # characters of bits; a baseline is for people to read and merge
@@ -21,15 +21,15 @@ class Recalled:
 
 def recall(hunt: Hunt, entries: Sequence[Known]) -> Recalled:
     """A failure of another kind than a reproducer's own is noted as one of the search's."""
-    recalled, space = Recalled(), hunt.bench.space
-    bench = Bench(hunt.bench.runner, space, hunt.bench.judge)
+    recalled, space = Recalled(), hunt.tester.space
+    tester = Tester(hunt.tester.runner, space, hunt.tester.judge)
     for each in dict.fromkeys(each for entry in entries for each in entry.reproducers):
         case = restored(space.op, each.arguments, each.before)
-        if bench.runner.stopped or not space.fit(case).same_as(case):
+        if tester.runner.stopped or not space.fit(case).same_as(case):
             recalled.untested.append(each)
             continue
         # A call at another shape first would only meet a known crash or hang once more.
-        trial = bench.attempt(case, "confirm", fresh=bool(case.before))
+        trial = tester.attempt(case, "confirm", fresh=bool(case.before))
         # Under --like, the kernel need not take the shapes that a reproducer was shrunk to.
         if case.sizes.items() <= space.op.lengths.items() or not space.op.lengths:
             others = {kind: used for kind, used in trial.shares.items() if kind != each.kind}
