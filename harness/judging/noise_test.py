@@ -179,6 +179,14 @@ class Values:
         return np.asarray(np.abs(self.error) / self.budget)
 
     @property
+    def silent(self) -> Array:
+        """The values that every run got exactly, or as 0.
+
+        Two near terms often round to the same number, so a few such runs may all be luck.
+        """
+        return np.asarray((self._worst == 0) | (self._worst == self.size))
+
+    @property
     def factor_used(self) -> float:
         return float(np.nan_to_num(abs(self.factor) / self.factor_limit))
 
@@ -305,5 +313,8 @@ def _in_doubt(output: Values, effort: Effort, beyond_doubt: float, has_choices: 
     # A jump that no run has shown yet can explain any error, but only in a few values.
     if has_choices and np.count_nonzero(used > 1) < max(used.size / 2, 8):
         return True
-    sure_factor = abs(output.factor) > beyond_doubt * effort.factor_margin * output.factor_spread
-    return worst < beyond_doubt**2 and not (output.factor_used > 1 and sure_factor)
+    if output.runs < POOLED_RUNS:
+        worst = float(used.max(where=~output.silent, initial=0))
+    # Few runs may show too small a spread, so a factor has to be far past the last place as well.
+    limit = max(effort.factor_margin * output.factor_spread, output.factor_limit)
+    return worst < beyond_doubt**2 and abs(output.factor) <= beyond_doubt * limit

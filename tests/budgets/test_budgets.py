@@ -1,7 +1,7 @@
 """Each budget, pinned by an output just inside it and one just outside.
 
-The figures are worked by hand from docs/derivation.md, for float32 and in units of u: one exp or log
-is 6, the last operation and rounding 4, a fast log 6, and an exponent 7 for each unit of its size.
+The figures are worked by hand from docs/derivation.md, for float32 and in units of u: one exp or
+log is 6, the last operation and rounding 4, a fast log 6, and an exponent 7 for each unit of size.
 The outputs are float64, so that they can be placed finely.
 """
 

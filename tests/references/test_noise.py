@@ -23,6 +23,7 @@ SAMPLED = [
     ("WrittenOut causal attention against sdpa", 0, "bfloat16"),
     ("Recomputed linear loss", 4, "float32"),
     ("InChunks linear loss", 0, "float16"),
+    ("InTheDtype linear loss", 0, "float16"),  # its first four runs happen to be nearly exact
     ("OnePass kl_divergence", 0, "bfloat16"),
 ]
 
@@ -93,3 +94,15 @@ def test_dense_attention_as_an_op_is_held_to_its_noise_too():
     got = F.scaled_dot_product_attention(*arguments)
     assert softfuzz.judge("attention", got, *arguments)
     assert not softfuzz.judge("attention", got * 1.04, *arguments)
+
+
+@pytest.mark.parametrize(("seed", "level"), [(1, 0), (11, 3), (12, 3)])
+def test_runs_that_cancel_exactly_by_luck_fail_no_flash_gradient(seed, level):
+    """The first query sees one key, so its gradient is 0, and a flash kernel's nearly so."""
+    (pair,) = (each for each in SOUND if each.name == "Flash causal attention against sdpa")
+    torch.manual_seed(seed)
+    q, k, v = pair.drawn(level, "float32")
+    softfuzz.assert_close(pair.kernel(q, k, v), pair.reference, q, k, v, grad=True)
+    leak = torch.zeros_like(q).index_fill(2, torch.tensor(0), 1e-3) * (q - q.detach())
+    with pytest.raises(AssertionError, match=r"q\.grad.* should be 0"):
+        softfuzz.assert_close(pair.kernel(q, k, v) + leak, pair.reference, q, k, v, grad=True)
