@@ -31,7 +31,8 @@ class Mismatch:
     """One result, as its pieces come in."""
 
     def __init__(self, name: str, shape: Shape, precision: Precision) -> None:
-        self.name, self.shape, self.dtype = name, shape, precision.steps.name
+        self.name, self.shape = name, shape
+        self.dtype = (precision.operands or precision.steps).name
         self.size = math.prod(shape)
         self.explains = "and the accuracy explain" if precision.accuracy else "explains"
         self.wrong = self.free = self.hidden = 0  # counts of values
