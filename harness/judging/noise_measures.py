@@ -6,7 +6,7 @@ import numpy as np
 
 from ..budgets.bounded import Claim
 from ..budgets.precision import Precision
-from ..core.dtypes import Array
+from ..core.dtypes import Array, wide
 from ..core.program import Kind, Opaque, Program
 from ..inputs.case import Case
 from ..ops.op import Op
@@ -76,10 +76,26 @@ class ByNoise:
         outputs = judged(*given, self.effort, self.op.pooled).values()
         if vets and any(max(each.used.max(), each.factor_used) > 1 for each in outputs):
             outputs = judged(*given, CONFIRMING, self.op.pooled).values()
-        return [_measure(each, rows, own) for each, own in zip(outputs, precisions, strict=True)]
+        flushed = self._flushed(precision)
+        judged_in = zip(outputs, precisions, strict=True)
+        return [_measure(each, rows, own, flushed) for each, own in judged_in]
+
+    def _flushed(self, precision: Precision) -> Array | float:
+        """A kernel may flush a tiny slope to 0 before it meets a large cotangent.
+
+        The reference may take them in the other order, and lose nothing.
+        """
+        sizes = [np.abs(wide(self.case[name])) for name in self.op.signature.cotangents]
+        if not sizes:
+            return 0.0
+        if self.op.pooled:
+            return precision.sum_floor * max(float(each.sum()) for each in sizes)
+        return np.asarray(precision.sum_floor * as_table(sizes[0]).sum(axis=1, keepdims=True))
 
 
-def _measure(output: Values, rows: SpecialRows, precision: Precision) -> Measure:
+def _measure(
+    output: Values, rows: SpecialRows, precision: Precision, flushed: Array | float
+) -> Measure:
     output.foresee()
     # An integer that rounding could have given is as true as any.
     true = (
@@ -87,7 +103,8 @@ def _measure(output: Values, rows: SpecialRows, precision: Precision) -> Measure
         if isinstance(output, Choices)
         else output.true
     )
-    claim = Claim(Plain(as_table(true)), as_table(np.where(output.free, np.inf, output.budget)))
+    budget = as_table(np.where(output.free, np.inf, output.budget)) + flushed
+    claim = Claim(Plain(as_table(true)), budget)
     measure = Expectation(claim, rows, precision).measure(as_table(output.got))
     if output.factor_used > measure.used.max() and not measure.special.any():
         measure.used.flat[output.clearest] = output.factor_used

@@ -146,12 +146,25 @@ class Values:
     def _noise(self) -> Array:
         """In a few runs, some value is always nearly right by chance. Like values show that."""
         worst = self._worst
-        if self.runs >= POOLED_RUNS or worst.size < FEWEST_POOLED:
+        if self.runs >= POOLED_RUNS:
+            return self._with_long_tails(worst)
+        if worst.size < FEWEST_POOLED:
             return worst
         own = np.maximum(worst, self.floor / MARGIN / 2)
         # The typical worst of few runs is small, and is brought up to about a standard deviation.
         typical = _of_like_values(own, self.size) * (1 + 1.2 / self.runs**2)
         return np.asarray(np.clip(typical, own, own * 2 ** (20 / self.runs)))
+
+    def _with_long_tails(self, worst: Array) -> Array:
+        """A value that a run has multiplied, as an exp does, may be multiplied by as much again.
+
+        One that is near 0 by cancellation may not, so the worst of its row is the limit.
+        """
+        multiplied = (worst > self.size) & (self.size > 0)
+        if not multiplied.any() or not worst.ndim:
+            return worst
+        again = np.minimum(worst * (worst / self.size), worst.max(axis=-1, keepdims=True))
+        return np.where(multiplied, again, worst)
 
     def weigh(self, effort: Effort) -> None:
         if self.runs:
@@ -179,12 +192,12 @@ class Values:
         return np.asarray(np.abs(self.error) / self.budget)
 
     @property
-    def silent(self) -> Array:
-        """The values that every run got exactly, or as 0.
+    def well_sampled(self) -> Array:
+        """The values of which a few runs tell enough: those have erred, and kept some digit.
 
-        Two near terms often round to the same number, so a few such runs may all be luck.
+        Two near terms often round to the same number, so a few exact runs may all be luck.
         """
-        return np.asarray((self._worst == 0) | (self._worst == self.size))
+        return np.asarray((self._worst > 0) & (self._worst < self.size))
 
     @property
     def factor_used(self) -> float:
@@ -314,7 +327,7 @@ def _in_doubt(output: Values, effort: Effort, beyond_doubt: float, has_choices: 
     if has_choices and np.count_nonzero(used > 1) < max(used.size / 2, 8):
         return True
     if output.runs < POOLED_RUNS:
-        worst = float(used.max(where=~output.silent, initial=0))
+        worst = float(used.max(where=output.well_sampled, initial=0))
     # Few runs may show too small a spread, so a factor has to be far past the last place as well.
     limit = max(effort.factor_margin * output.factor_spread, output.factor_limit)
     return worst < beyond_doubt**2 and abs(output.factor) <= beyond_doubt * limit

@@ -284,7 +284,14 @@ class Rounding:
                 step, self._total(self._fast(terms.copy(), format), format)
             ),
         )
-        return np.asarray(core.evaluate(step, operands))
+        result = np.asarray(core.evaluate(step, operands))
+        in_float32 = format == self.precision.sums
+        if step.name == "softmax_backward" and in_float32 and self.scatter.thorough:
+            # The gradient of exp(log p) is g·p − p·Σ g·p, with each p rounded by itself.
+            x, g = operands
+            other = core.softmax(x) * self._through_a_logsumexp(step.operands[0], peaks)
+            return np.asarray(result + g * (other - core.softmax(x)))
+        return result
 
     def choice(self, step: Step, operands: Sequence[Array], format: Format) -> Array:
         louder = list(operands)

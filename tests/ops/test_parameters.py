@@ -14,7 +14,7 @@ from softfuzz.core.dtypes import USUAL_DTYPES
 from softfuzz.implementations.builtin import function_of
 from softfuzz.ops import OPS
 from zoo import attention_kernels, fused_kernels, gpu_kernels, kernels
-from zoo.sweeping import failing_ops, picked
+from zoo.sweeping import failing_ops, picked, slightly_large
 
 HALF_TYPES = ("float16", "bfloat16")
 
@@ -33,6 +33,7 @@ def test_sound_variants_pass_with_their_gradients(setting):
     options = {"op": op, "params": params, "dtype": dtype, "framework": "torch"}
     report = softfuzz.compare(targets, grad=True, quick=True, max_n=33, **options)
     assert list(report.summary.verdict) == ["pass"] * 4, report
+    assert any(failing_ops(slightly_large(targets["v"], dtype), **options))
 
 
 @pytest.mark.parametrize("setting", attention_kernels.SETTINGS, ids=str)
@@ -49,6 +50,7 @@ def test_flash_attention_passes_with_its_gradients(setting):
         {"s": "stable", "f": flash}, grad=True, quick=True, max_n=129, framework="torch", **options
     )
     assert list(report.summary.verdict) == ["pass"] * 4, report
+    assert any(failing_ops(slightly_large(flash, options["dtype"]), framework="torch", **options))
 
 
 @pytest.mark.parametrize(

@@ -106,3 +106,33 @@ def test_runs_that_cancel_exactly_by_luck_fail_no_flash_gradient(seed, level):
     leak = torch.zeros_like(q).index_fill(2, torch.tensor(0), 1e-3) * (q - q.detach())
     with pytest.raises(AssertionError, match=r"q\.grad.* should be 0"):
         softfuzz.assert_close(pair.kernel(q, k, v) + leak, pair.reference, q, k, v, grad=True)
+
+
+def test_a_long_product_may_be_added_up_in_a_plain_loop():
+    """Equal terms are each rounded the same way, so their errors do not cancel."""
+    weights, values = torch.full((8, 200000), 1 / 200000), torch.ones(200000, 8)
+    got = torch.from_numpy(np.cumsum(weights.numpy(), axis=1)[:, -1:]).expand(8, 8)
+    assert (got - 1).abs().max() > 1e-3
+    softfuzz.assert_close(got, torch.matmul, weights, values)
+    with pytest.raises(AssertionError, match="should be"):
+        softfuzz.assert_close(got * 1.2, torch.matmul, weights, values)
+
+
+@pytest.mark.parametrize(("least", "passes"), [(1.2e-38, True), (1e-30, False)])
+def test_a_gradient_may_flush_only_what_is_subnormal_before_its_cotangent(least, passes):
+    class Flushing(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x.double())
+            return x.logcumsumexp(-1)
+
+        @staticmethod
+        def backward(context, g):
+            (x,) = context.saved_tensors
+            slopes = (x[:, None, :] - x.logcumsumexp(-1)[:, :, None]).exp().tril()
+            return (g[:, :, None] * slopes.where(slopes > least, 0)).sum(1).float()
+
+    options = {"op": "logcumsumexp", "dtype": "float32", "max_n": 3, "max_abs": 100, "grad": True}
+    limits = {"no_masks": True, "no_nan": True, "max_rows": 60, "framework": "torch"}
+    reference = reference_of("logcumsumexp")
+    assert softfuzz.check(Flushing.apply, reference=reference, **options, **limits).passed == passes

@@ -10,7 +10,7 @@ import pytest
 import softfuzz
 from softfuzz.oracle.plain import Plain
 from zoo import kernels
-from zoo.sweeping import picked
+from zoo.sweeping import failing_ops, picked, slightly_large
 
 SOFTMAX = kernels.Textbook().kernel("softmax")
 
@@ -31,6 +31,8 @@ def test_sound_variants_raise_no_alarm(op):
     longest = 129 if op in ("attention", "linear_classifier") else 1025
     report = softfuzz.compare(targets, op=op, dtype=dtype, max_n=longest, max_rows=1025)
     assert set(report.summary.verdict) == {"pass"}, report
+    large = slightly_large(kernels.Textbook().kernel(op), dtype)
+    assert any(failing_ops(large, op=op, dtype=dtype))
 
 
 @pytest.mark.parametrize("op", ["log_softmax", "cross_entropy_grad", "log_softmax_vjp"])
