@@ -31,8 +31,17 @@ survey: .venv-dev/$(STAMP)
 gpu: .venv-dev/$(STAMP)
 	$(DEV)/python benchmarks/gpu.py
 
+# All that the docs cite, which takes some two hours and downloads seven models. Set KERNELBENCH to
+# folders of its problems to run those too. It goes on past one that misses its target.
+BENCHMARKS := speed.py commands.py timing.py "assert_close.py time" "assert_close.py memory" \
+	"scan.py time" "scan.py models" detection.py hunt.py narrow.py "pairs.py 420 20" diagnosis.py \
+	blame.py references.py "noise.py sharpness" "noise.py operators" "noise.py sound" \
+	"noise.py climb" $(if $(KERNELBENCH),"tasks.py $(KERNELBENCH)")
+
 benchmarks: .venv-dev/$(STAMP)
-	for name in detection speed commands; do $(DEV)/python benchmarks/$$name.py || exit; done
+	status=0; for line in $(BENCHMARKS); do \
+		echo "== $$line"; $(DEV)/python benchmarks/$$line || status=1; \
+	done; exit $$status
 
 .venv/$(STAMP): | .venv/bin/pip
 	$(call install,.venv,.)

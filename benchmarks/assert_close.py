@@ -82,6 +82,10 @@ def timing():
             times = [seconds(softfuzz.assert_close, y, reference, *given) for y in (got, got * 1.1)]
             ratios.append(", ".join(f"{each / base:.0f}×" for each in times))
         print(f"| {name} | {base * 1e3:.3g} | {' | '.join(ratios)} |", flush=True)
+    x = torch.randn(8, 128)
+    ours = seconds(softfuzz.assert_close, got := softmax(x), softmax, x)
+    theirs = seconds(lambda: torch.testing.assert_close(got, softmax(x)))
+    print(f"On 8 × 128: {ours * 1e6:.0f} µs, or {ours / theirs:.0f} times torch.testing's")
 
 
 def in_chunks(loss):

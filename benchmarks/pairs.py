@@ -57,7 +57,7 @@ def main(sample=None, seeds=5):
         pairs = random.Random(0).sample(pairs, min(sample, len(pairs)))
     work = {first: [b for a, b in pairs if a is first] for first, _ in pairs}
     missed = idle = alarms = 0
-    with ProcessPoolExecutor(1 if sample else None) as pool:
+    with ProcessPoolExecutor() as pool:
         results = pool.map(score, work, work.values(), itertools.repeat(seeds))
         for first, (hidden, unchanged, alarmed) in zip(work, results, strict=True):
             missed, alarms = missed + len(hidden), alarms + len(alarmed)

@@ -72,6 +72,8 @@ def load_task(path: str) -> Task:
 
 def _load_solution(spec: Spec, task: Task) -> Kernel:
     target = spec.target
+    if declares_dtypes(target):
+        raise UsageError(f"A task's solution takes PyTorch's tensors, and {target} does not.")
     if isinstance(target, str) and target.endswith(".py"):
         alone = os.path.samefile(_file(target), task.path)
         target += ":Model" if alone and not hasattr(_module(target), "ModelNew") else ":ModelNew"

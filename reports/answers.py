@@ -80,10 +80,12 @@ def legend(run: Run) -> str:
     shapes = dict.fromkeys(cell.timing.shape for cell in run.cells if cell.timing)
     if not shapes:
         return text
+    inputs = " or ".join(f"{rows} rows of {n}" for rows, n in shapes)
+    if all(cell.settings.like or cell.settings.task for cell in run.cells):
+        inputs = "arguments like the examples"
     return (
-        f"{text} Times are medians, on {' or '.join(f'{rows} rows of {n}' for rows, n in shapes)}. "
-        "Speed is a share of the fastest in that dtype. A * marks a kernel that no other beats on "
-        "both."
+        f"{text} Times are medians, on {inputs}. Speed is a share of the fastest in that dtype. "
+        "A * marks a kernel that no other beats on both."
     )
 
 

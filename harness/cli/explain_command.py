@@ -29,6 +29,8 @@ def explain(row: str, targets: Sequence[str], options: dict[str, Any]) -> int:
         if word.startswith("--"):
             raise UsageError(f"explain has no option {word}.")
     settings, values = parse_settings({"dtype": "float32"} | options), parse_row(row)
+    if quantised := [name for name in settings.dtype if name not in FORMATS]:
+        raise UsageError(f"explain takes floats, not {quantised[0]}; use check for that.")
     if len(values) > LONGEST:
         raise UsageError(f"explain takes up to {LONGEST} values; use check --inputs for more.")
     lines: list[str] = []

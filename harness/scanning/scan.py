@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..core.errors import require
+from ..core.dtypes import USUAL_DTYPES
+from ..core.errors import choose, require
 from ..core.records import Cell, Run
 from ..core.settings import DType, File, Settings, parse_settings
 from ..reports.files import check_outputs
@@ -83,6 +84,8 @@ def scan_each(
     progress: Callable[[float], None] = lambda share: None,
     on_cell: Callable[[Cell], None] = lambda cell: None,
 ) -> Run:
+    for asked in settings.dtype:
+        choose("dtype for a scan:", asked, USUAL_DTYPES)
     torch = require("torch", "torch")
     from .model_run import scan_once
 

@@ -61,3 +61,9 @@ def test_float8_results_may_be_rounded_and_no_more(dtype):
 def test_a_bad_mode_is_refused_by_name(options, message):
     with pytest.raises(softfuzz.UsageError, match=message):
         softfuzz.check(softmax, **options)
+
+
+def test_commands_that_have_no_8_bit_mode_say_so(cli):
+    assert "takes floats, not int8" in cli("explain 1,2 --dtype int8 --param scale=1").stderr
+    with pytest.raises(softfuzz.UsageError, match="float8_e5m2"):
+        softfuzz.scan(torch.nn.Softmax(-1), torch.ones(2, 3), dtype="float8_e5m2")
