@@ -70,8 +70,9 @@ def as_it_was(tester: Tester, failure: Failure, obstacle: str = "") -> Shown:
         rest = f" It is row {failure.row} of {failure.case.rows}, and may need the others."
         note = f"It is not shrunk, as {obstacle}." + rest * (trial.case.rows < failure.case.rows)
         return replace(found, remedy=note), trial
-    again = kind in tester.attempt(trial.case).faults or tester.runner.stopped
-    return found if again else unrepeatable(found), trial
+    again = tester.attempt(trial.case)
+    repeats = kind in again.faults or again.same_results_as(trial) or tester.runner.stopped
+    return found if repeats else unrepeatable(found), trial
 
 
 class Triage:

@@ -47,6 +47,11 @@ class Trial:
         """The largest share of budget among wrong values; 0 if there is none."""
         return max(self.faults.get(kind, 0) for kind in VALUE_KINDS)
 
+    def same_results_as(self, other: "Trial") -> bool:
+        """Whether both returned values, and the same to the bit."""
+        mine, theirs = ([each.tobytes() for each in t.outcome.values] for t in (self, other))
+        return bool(mine) and mine == theirs
+
     @property
     def sound(self) -> bool:
         """Whether it returned the right values."""

@@ -78,14 +78,13 @@ class LimitedTester(Tester):
 
     def repeats(self, trial: Trial, kind: str, times: int) -> bool:
         """Whether the same call fails each time. Only results that differ are judged again."""
-        results = [each.tobytes() for each in trial.outcome.values]
         if trial.case.before:  # some state goes stale only once
             return len({self.attempt(trial.case).sound for _ in range(times)}) == 1
         for _ in range(0 if kind in FATAL_KINDS else times):
             if self.exhausted or rows_in(trial.case.sizes) > self.rows_left - ROWS_FOR_DIAGNOSIS:
                 break
             again = self.call(trial.case)
-            same = results and results == [each.tobytes() for each in again.outcome.values]
+            same = again.same_results_as(trial)
             if not same and self.measured(again).sound and kind not in again.faults:
                 return False
         return True
