@@ -147,7 +147,8 @@ class Values:
         """In a few runs, some value is always nearly right by chance. Like values show that."""
         worst = self._worst
         if self.runs >= POOLED_RUNS:
-            return self._with_long_tails(worst)
+            # Noise of under one subnormal step is rounded away, but needs its margin too.
+            return np.maximum(self._with_long_tails(worst), (self.size > 0) * self._underflow / 2)
         if worst.size < FEWEST_POOLED:
             return worst
         own = np.maximum(worst, self.floor / MARGIN / 2)

@@ -34,6 +34,7 @@ QUICK_RUNS = 4  # most results pass within these, which spare what is slow and s
 # The share of operands that a run does not cut to float8. Beside one that underflows, another's
 # rounding would never show.
 LEFT_UNCUT = 0.25
+SMALLEST_SCALE = 1 / 16  # that a kernel folds into an operand: attention's, at a head size of 256
 SHORT_PRODUCT = 32  # terms; up to here, a running total has no error worth finding
 
 
@@ -252,7 +253,28 @@ class Rounding:
             and self._sums_show(step.terms, format)
         ):
             moved[0] = moved[0] * self._kept_by_a_running_total(moved[0])
-        return self._result(step, list(map(self._cut, moved)), format, loss)
+        result = self._result(step, list(map(self._cut, moved)), format, loss)
+        if self.scatter.thorough and step.holds_floats and not self.gentle:
+            result = result + self._underflow_in_a_product(step, moved, result, taken)
+        return result
+
+    def _underflow_in_a_product(
+        self, step: Step, operands: Sequence[Array], result: Array, format: Format
+    ) -> Array:
+        """Each term may be flushed. A float16 gradient may be scaled down before it is stored."""
+        if format.name == "float16" and step.origin and step.origin.backward:
+            pairs = zip(step.operands, operands, strict=True)
+            computed = self.lineage.multiplied
+            stored = [self._underflowed(x, format) if each in computed else x for each, x in pairs]
+            return np.asarray(np.nan_to_num(step.function(*stored) - step.function(*operands)))
+        flushed = self.scatter.errors(result.shape, 0) * (step.terms * self.precision.sums.tiny)
+        return np.where(result == 0, 0, flushed).astype(result.dtype)
+
+    def _underflowed(self, x: Array, format: Format) -> Array:
+        """A value that is lost at that scale may also be a subnormal step off."""
+        grid = format.smallest / SMALLEST_SCALE
+        stored, steps = np.rint(x / grid) * grid, self.scatter.errors(x.shape, 0) * format.smallest
+        return np.where((stored == 0) & (x != 0), steps.astype(x.dtype), stored)
 
     def _cut(self, x: Array) -> Array:
         """To TF32, or to float8 under some scale that nearly fills its range."""

@@ -23,7 +23,7 @@ SAMPLED = [
     ("WrittenOut causal attention against sdpa", 0, "bfloat16"),
     ("Recomputed linear loss", 4, "float32"),
     ("InChunks linear loss", 0, "float16"),
-    ("InTheDtype linear loss", 0, "float16"),  # its first four runs happen to be nearly exact
+    ("InTheDtype linear loss", 0, "float16"),
     ("OnePass kl_divergence", 0, "bfloat16"),
 ]
 

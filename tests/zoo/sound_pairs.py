@@ -209,12 +209,18 @@ def _in_chunks(h, w, labels):
     return sum(losses) / (labels >= 0).sum()
 
 
+def _in_the_dtype(h, w, labels):
+    """PyTorch's own mean adds up its rows in 16 bits on a CPU, which is not sound."""
+    losses = F.cross_entropy(h @ w.T, labels, reduction="none")
+    return (losses.float().sum() / (labels >= 0).sum()).to(h.dtype)
+
+
 def _linear_losses():
     variants = {
         "Recomputed": _Recomputed.apply,
         "InChunks": _in_chunks,
         "InFloat32": lambda h, w, labels: linear_loss(h.float(), w.float(), labels),
-        "InTheDtype": lambda h, w, labels: F.cross_entropy(h @ w.T, labels),
+        "InTheDtype": _in_the_dtype,
     }
     for name, kernel in variants.items():
         yield Sound(f"{name} linear loss", kernel, linear_loss, _head, grad=True)
