@@ -31,7 +31,11 @@ def swept_sizes(space: Space) -> list[Sizes]:
     short = [each for each in sizes if rows_in(each) <= QUICK_ROWS // 2] or sizes[:1]
     all_fit = len(short) <= QUICK_SHAPES  # if not, the very shortest is among those left out
     chosen = np.linspace(len(short) - 1, 0, min(QUICK_SHAPES, len(short)), endpoint=all_fit)
-    return [short[at] for at in sorted({round(at) for at in chosen})]
+    kept = [short[at] for at in sorted({round(at) for at in chosen})]
+    if window := space.op.params.get("window"):  # it may show only with more queries than that
+        past = [each for each in sizes if min(each["rows"], each["n"]) > window]
+        kept += [each for each in sorted(past, key=rows_in)[:1] if each not in kept]
+    return kept
 
 
 def sweep(space: Space, rng: np.random.Generator) -> Iterator[Batch]:

@@ -218,3 +218,10 @@ def test_the_strategy_gives_whole_calls_on_which_a_sound_kernel_passes(op, data)
     with np.errstate(all="ignore"):
         got = function_of("stable", op)(*arguments)
     assert softfuzz.judge(op, got, *arguments).passed
+
+
+def test_a_quick_search_reaches_past_a_window():
+    options = {"op": "attention", "causal": True, "params": {"window": 20}, "quick": True}
+    assert softfuzz.check("stable", dtype="float32", **options).passed
+    ignoring = attention_kernels.Flash(causal=True).kernel("attention")
+    assert any(failing_ops(ignoring, dtype="float32", framework="torch", **options))
