@@ -64,11 +64,15 @@ def test_every_op_and_its_gradient_agree_with_pytorch(name, params, variant, tie
     forward = op_named(name, given, "causal" in params)
     op = forward.differentiated()
     case = ordinary_case(op)
-    tensors = {key: torch.tensor(case[key], requires_grad=key in op.by) for key in op.roles}
+    tensors = {
+        key: torch.tensor(case[key], requires_grad=key in op.gradient_inputs) for key in op.roles
+    }
     outputs = variant(**params).kernel(name)(*(tensors[key] for key in forward.roles))
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     cotangents = [tensors[key] for key in op.signature.cotangents]
-    gradients = torch.autograd.grad(outputs, [tensors[key] for key in op.by], cotangents)
+    gradients = torch.autograd.grad(
+        outputs, [tensors[key] for key in op.gradient_inputs], cotangents
+    )
 
     arithmetic = Arithmetic(tier, Precision.of(FORMATS["float64"]))
     ours = [

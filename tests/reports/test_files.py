@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import softfuzz
-from softfuzz.cli import saved, searching
+from softfuzz.cli import check_command, saved
 from softfuzz.reports.files import check_outputs, write_files
 
 STORED = Path(__file__).with_name("format_1") / "run.json"
@@ -84,7 +84,7 @@ def test_outputs_that_clash_are_refused_before_the_search(target, options, messa
     os.mkfifo("pipe")
     os.symlink("loop", "loop")
     with pytest.raises(softfuzz.UsageError, match=message):
-        searching.check([target], options | {"update_baseline": "baseline" in options}, "out")
+        check_command.check([target], options | {"update_baseline": "baseline" in options}, "out")
     assert sorted(os.listdir()) == ["k.py", "loop", "pipe"]
 
 

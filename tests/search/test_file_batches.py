@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import softfuzz
-from softfuzz.inputs import files
+from softfuzz.inputs import logit_files
 
 GOOD, TOO_HIGH = [0, 1], [1e6, 0]
 SPECIAL = [[np.inf, 0], [np.nan, 0], [-np.inf, -np.inf]]
@@ -48,8 +48,10 @@ def test_a_fault_stands_however_few_rows_could_be_tested():
 
 
 def test_a_file_is_read_once_in_each_run(monkeypatch):
-    opened, reader = [], files._READERS[".csv"]
-    monkeypatch.setitem(files._READERS, ".csv", lambda file: opened.append(file) or reader(file))
+    opened, reader = [], logit_files._READERS[".csv"]
+    monkeypatch.setitem(
+        logit_files._READERS, ".csv", lambda file: opened.append(file) or reader(file)
+    )
     for text, passed in (("0.5,1.5", True), ("800,1.5", False)):
         Path("x.csv").write_text(text)
         assert softfuzz.check("naive", inputs="x.csv").passed == passed
