@@ -8,6 +8,8 @@ from typing import Any
 
 from ..core.heap import keep_temporaries_on_the_heap
 
+LOOPS = 8  # in a span
+
 
 class Stopwatch:
     """Makes a call. While `span` is set, it then repeats the call for about that many seconds."""
@@ -15,7 +17,7 @@ class Stopwatch:
     def __init__(self, synchronise: Callable[[], object] = lambda: None) -> None:
         self.synchronise = synchronise  # waits for a device
         self.span = 0.0
-        self.seconds = math.nan  # for one call, in the last span
+        self.seconds = math.nan  # for one call, in the fastest loop of the last span
 
     def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
         keep_temporaries_on_the_heap()
@@ -27,7 +29,10 @@ class Stopwatch:
             return (loop + timeit.timeit(self.synchronise, timer=perf_counter, number=1)) / calls
 
         if self.span:
-            self.seconds = seconds_for_each(1)
-            if (calls := int(self.span / self.seconds)) > 1:
-                self.seconds = seconds_for_each(calls)
+            # After a pause, the first calls wait for fresh pages and for threads to wake.
+            spent = self.seconds = seconds_for_each(1)
+            while spent + self.seconds < self.span:
+                calls = math.ceil(self.span / LOOPS / self.seconds)
+                seconds = seconds_for_each(calls)
+                spent, self.seconds = spent + calls * seconds, min(self.seconds, seconds)
         return result

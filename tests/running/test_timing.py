@@ -1,9 +1,12 @@
 """The kernels here move a clock of their own, so no test depends on the machine's speed."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import softfuzz
+from softfuzz.implementations.stopwatch import Stopwatch
 from zoo import kernels
 
 SOFTMAX = kernels.Textbook().kernel("softmax")
@@ -30,6 +33,14 @@ def test_each_kernel_is_timed_at_the_shape_asked_for(taking):
     summary = softfuzz.compare(targets, bench="8x25", **SMALL).summary
     assert list(summary.time_us) == pytest.approx([8000, 2000])
     assert list(summary.speed) == pytest.approx([0.25, 1])
+
+
+def test_a_slow_start_is_not_counted(taking):
+    cold, warm, calls = taking(1e-3), taking(1e-4), itertools.count()
+    stopwatch = Stopwatch()
+    stopwatch.span = 0.02
+    stopwatch(lambda x: (cold if next(calls) < 12 else warm)(x), np.zeros((1, 1), "float32"))
+    assert stopwatch.seconds == pytest.approx(1e-4)
 
 
 def test_only_a_kernel_that_another_beats_on_both_counts_is_unmarked(taking):
