@@ -68,8 +68,8 @@ def as_it_was(tester: Tester, failure: Failure, obstacle: str = "") -> Shown:
     found = finding_of(tester, trial, kind, failure.origin)
     if obstacle:
         rest = f" It is row {failure.row} of {failure.case.rows}, and may need the others."
-        note = f"It is not shrunk, as {obstacle}." + rest * (trial.case.rows < failure.case.rows)
-        return replace(found, remedy=note), trial
+        note = f"Start from this input. It is not shrunk, as {obstacle}."
+        return replace(found, remedy=note + rest * (trial.case.rows < failure.case.rows)), trial
     again = tester.attempt(trial.case)
     repeats = kind in again.faults or again.same_results_as(trial) or tester.runner.stopped
     return found if repeats else unrepeatable(found), trial

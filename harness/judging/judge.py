@@ -18,7 +18,6 @@ from ..ops.op import Op
 from ..oracle.pairs import Pair
 from .expectation import Expectation, Measure, expect, expect_exactly, fast_tier, unjudged, widen
 from .noise_measures import ByNoise, tighten, too_loose
-from .noise_test import CONFIRMING, SCREENING
 
 # screen: the fast tier alone. Its verdicts are sure; its ULP errors are lower bounds where a
 #     result cancels.
@@ -82,7 +81,7 @@ class Judge:
         vets: bool,
     ) -> list[Measure]:
         """A formula has derived budgets. Any other reference is judged by its noise."""
-        by_noise = ByNoise(self.op, piece, CONFIRMING if depth == "confirm" else SCREENING)
+        by_noise = ByNoise(self.op, piece, confirms=depth == "confirm")
         pairs = list(zip(precisions, outputs, strict=True))
         if not isinstance(self.op.expect, Formula):
             return [self._joined(by_noise.measures(*pair, vets)) for pair in pairs]

@@ -14,7 +14,7 @@ from ..oracle.plain import Plain
 from ..references.noise import Noise, noise_of
 from .approximate import for_outputs, for_steps
 from .expectation import Expectation, Measure, SpecialRows, as_table, widened
-from .noise_test import CONFIRMING, Choices, Effort, Values, judged
+from .noise_test import CONFIRMING, CONFIRMING_FEW, SCREENING, Choices, Values, judged
 
 # A derived budget of this share of a result lets through what the noise test would see.
 LOOSE = 0.05
@@ -44,8 +44,10 @@ def tighten(derived: Measure, noisy: Measure) -> None:
 class ByNoise:
     """One case, whose record and true values several kernels may share."""
 
-    def __init__(self, op: Op, case: Case, effort: Effort) -> None:
-        self.op, self.case, self.effort = op, case, effort
+    def __init__(self, op: Op, case: Case, confirms: bool) -> None:
+        self.op, self.case = op, case
+        self.confirming = CONFIRMING_FEW if op.inputs.costly else CONFIRMING
+        self.effort = self.confirming if confirms else SCREENING
         self._record: Program | Opaque | None = None
         self._noise: Noise | None = None
 
@@ -75,7 +77,7 @@ class ByNoise:
         given = self._noise, results, precisions
         outputs = judged(*given, self.effort, self.op.pooled).values()
         if vets and any(max(each.used.max(), each.factor_used) > 1 for each in outputs):
-            outputs = judged(*given, CONFIRMING, self.op.pooled).values()
+            outputs = judged(*given, self.confirming, self.op.pooled).values()
         flushed = self._flushed(precision)
         judged_in = zip(outputs, precisions, strict=True)
         return [_measure(each, rows, own, flushed) for each, own in judged_in]

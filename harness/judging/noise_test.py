@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -53,6 +53,8 @@ SCREENING = Effort(
     has_domain=True,
 )
 CONFIRMING = Effort({64: 1}, first_seed=1000, factor_margin=8, floor_units=8, has_domain=True)
+# Where few inputs are tried and none is sought out, the runs may stop as soon as one test's do.
+CONFIRMING_FEW = replace(CONFIRMING, stages={2: 200, 4: 8, 8: 3, 16: 1.6, 32: 1.2, 64: 1})
 
 
 class Values:

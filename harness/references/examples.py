@@ -30,7 +30,7 @@ LARGEST_STEP = 2**22
 # Values, over all steps, that one turn of the samplers may cost; but there are never fewer of them.
 WORK, FEWEST_SAMPLERS = 2**25, 24
 # A task's sizes are not the user's to choose, so it may be larger, and then gets fewer inputs.
-LARGEST_TASK_STEP = 2**25
+LARGEST_TASK_STEP = 40_000_000
 # A snippet and the code that calls a kernel have these names already.
 TAKEN = {
     "f",

@@ -21,7 +21,13 @@ def acceptance(tester: LimitedTester, start: Case) -> Callable[[Case], bool]:
     def error(case: Case) -> float:
         ordinary = redrawn(tester.space, case, "ordinary", np.random.default_rng(0))
         trial = tester.attempt(tester.space.fit(ordinary))
-        return np.nan if trial.measure is None else trial.wrong
+        if trial.measure is None:
+            return np.nan
+        # Not as a share of the budget, which shrinks with the rows while a fault stays as large.
+        wrong, true = trial.measure.used > 1, np.abs(trial.measure.true)
+        errors = np.where(np.isnan(trial.measure.error), np.inf, np.abs(trial.measure.error))
+        worst = errors.max(where=wrong, initial=0)
+        return float(worst / (true.max(where=np.isfinite(true), initial=0) or 1))
 
     def accepts(case: Case) -> bool:
         shapes = tuple(case.sizes.values())

@@ -58,6 +58,12 @@ def test_a_chunked_linear_loss_passes_with_its_gradients():
     assert [(cell.dtype, cell.verdict) for cell in cells] == [("bfloat16", "pass")] * 2
 
 
+def test_a_kernel_that_is_wrong_at_every_length_is_shrunk_to_one_value():
+    like = (torch.rand(1, 100_000, generator=torch.manual_seed(0)),)
+    result = softfuzz.check(torch.zeros_like, reference=torch.nn.Softmax(1), like=like, quick=True)
+    assert result.findings[0].inputs[0].shape == (1, 1)
+
+
 def test_a_mean_of_means_is_shrunk_to_few_rows_and_replays(capsys):
     like = PAIRS["linear_cross_entropy"].examples()
     options = {"reference": lambda h, w, labels: linear_loss(h, w, labels), "like": like}

@@ -73,6 +73,15 @@ def test_a_batch_that_would_fill_the_memory_is_cut_and_that_is_said(check):
     assert f"batch_size of {2**40} was cut to 2048" in repr(check(SOUND, batch=2**40))
 
 
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (1.0001, False)])
+def test_a_task_that_gets_few_inputs_still_shows_a_small_error(write, factor, passes):
+    write("task.py", TASK.format(batch=4).replace(", 12", ", 2**18"))
+    write("solution.py", SOLUTION.format(result=f"{SOUND} * {factor}"))
+    result = softfuzz.check("solution.py", task="task.py", quick=True)
+    assert "inputs were tried" in " ".join(repr(result).split())
+    assert result.passed == passes
+
+
 def test_a_fault_at_another_length_is_noted_and_does_not_fail(check):
     result = check(f"{SOUND} * (1 if len(x) == 4 else 2)")
     assert result.passed
