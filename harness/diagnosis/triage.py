@@ -60,11 +60,13 @@ def explain(
 def as_it_was(tester: Tester, failure: Failure, obstacle: str = "") -> Shown:
     """A confirmed failure, unshrunk. With no `obstacle` to that, it is tried again."""
     kind, tester = failure.kind, Tester(tester.runner, tester.space, tester.judge)
-    row, whole = tester.confirmed(failure), tester.judged(failure.case, failure.outcome)
-    assert row
+    trial = tester.confirmed(failure)
+    assert trial
     if not obstacle and failure.row is not None:
-        row = tester.attempt(tester.space.fit(failure.alone), "confirm")
-    trial = row if kind in row.faults or kind not in whole.faults else whole
+        trial = tester.attempt(tester.space.fit(failure.alone), "confirm")
+    if kind not in trial.faults:
+        whole = tester.judged(failure.case, failure.outcome)
+        trial = whole if kind in whole.faults else trial
     found = finding_of(tester, trial, kind, failure.origin)
     if obstacle:
         rest = f" It is row {failure.row} of {failure.case.rows}, and may need the others."
