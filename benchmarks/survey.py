@@ -78,7 +78,9 @@ def section(library, rows):
                 continue
             shown.add(fault)
             confirm(finding)
-            title = f"{label}, {finding.dtype}: {finding.got:.9g} for {finding.expected:.9g}"
+            digits = ".16g" if f"{finding.got:.9g}" == f"{finding.expected:.9g}" else ".9g"
+            values = f"{finding.got:{digits}} for {finding.expected:{digits}}"
+            title = f"{label}, {finding.dtype}: {values}"
             lines += [f"<details><summary>{title}</summary>", ""]
             lines += ["```python", finding.snippet + "```", "", "</details>"]
     return "\n".join(lines)

@@ -53,6 +53,12 @@ def diagnose(
         trials += [*probes.near, *probes.others]
         if not found.cause:
             found, suspect = _blamed(tester, found, probes, ordinary)
+        if not (found.cause or found.hints) and kind == "nonfinite" and case.n > SHORT:
+            # The shortest row that overflows depends on the order of a sum, which no suspect knows.
+            longer = tester.attempt(fit(case.resize("n", case.n + case.n // 64)))
+            if kind in longer.faults:
+                probes = run_probes(tester, longer, kind, unshrunk, fit)
+                found, suspect = _blamed(tester, found, probes, ordinary)
         if ordinary.measure:
             same = not suspect or predicts(space, suspect, ordinary)
             found = replace(found, ordinary=bool(ordinary.wrong and same))

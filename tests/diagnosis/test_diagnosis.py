@@ -232,3 +232,14 @@ def test_half_precision_is_modelled_as_its_own_library_rounds_it():
         for name, values in (("bfloat16", x), ("float16", x * np.logspace(-9, 6, 1000))):
             cast = values.astype(FORMATS[name].dtype).astype(float)
             assert np.array_equal(FORMATS[name].nearest(values), cast)
+
+
+def test_a_half_precision_sum_is_named_though_two_threads_overflow_a_term_sooner():
+    def kernel(x):
+        top = x.max(-1, keepdims=True)
+        parts = np.array_split(np.exp(x.astype(np.float32) - top), 2, axis=-1)
+        first, second = (part.sum(-1).astype(np.float16) for part in parts)
+        return (top[:, 0] + np.log((first + second).astype(np.float32))).astype(np.float16)
+
+    (finding,) = softfuzz.check(kernel, op="logsumexp", dtype="float16", max_rows=1).findings
+    assert (finding.cause, finding.onset) == ("narrow-accumulator", 65519)
