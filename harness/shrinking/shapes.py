@@ -7,6 +7,7 @@ import numpy as np
 from ..core.dtypes import Array
 from ..core.errors import UsageError
 from ..inputs.case import Case
+from ..search.magnitudes import largest_finite
 from .interventions import redrawn
 from .limited_tester import LimitedTester
 
@@ -24,10 +25,8 @@ def acceptance(tester: LimitedTester, start: Case) -> Callable[[Case], bool]:
         if trial.measure is None:
             return np.nan
         # Not as a share of the budget, which shrinks with the rows while a fault stays as large.
-        wrong, true = trial.measure.used > 1, np.abs(trial.measure.true)
-        errors = np.where(np.isnan(trial.measure.error), np.inf, np.abs(trial.measure.error))
-        worst = errors.max(where=wrong, initial=0)
-        return float(worst / (true.max(where=np.isfinite(true), initial=0) or 1))
+        worst = trial.measure.error.max(where=trial.measure.used > 1, initial=0)
+        return float(worst / (largest_finite(trial.measure.true).max() or 1))
 
     def accepts(case: Case) -> bool:
         shapes = tuple(case.sizes.values())
