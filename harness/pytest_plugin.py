@@ -202,10 +202,14 @@ class Session:
             except UsageError as error:
                 self.lines.append(f"The baseline is as it was. {error}")
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
-        if self.out:
-            Report(run).write(self.out)
-            self.lines.append(f"Report: {os.path.join(self.out, 'report.html')}")
-        Report(run).add_to_github_summary()
+        try:
+            if self.out:
+                Report(run).write(self.out)
+                self.lines.append(f"Report: {os.path.join(self.out, 'report.html')}")
+            Report(run).add_to_github_summary()
+        except UsageError as error:
+            self.lines.append(f"No report was written. {error}")
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self.lines:

@@ -13,6 +13,7 @@ from ..core.dtypes import DTYPES, LEVELS, Array, Format, bits, is_float
 from ..core.errors import UnsupportedError, describe
 from ..core.layouts import arrange, folded
 from ..core.naming import Target as Target
+from ..core.origins import raised_at
 from ..core.settings import Settings
 from ..core.signatures import Signature
 from .outputs import WrongOutputError, WrongShapeError, dequantised, read_outputs
@@ -63,6 +64,7 @@ class Outcome:
     message: str = ""
     mutated: tuple[str, ...] = ()  # the names of the arguments that were overwritten
     meant: bool = False  # the exception looks like a check of the input, and not like a slip
+    line: str = ""  # of the user's code, on which the exception was raised
     misshapen: bool = False  # the wrong output was not even of the op's shape
     seconds: float = math.nan  # for one call, if it was timed
 
@@ -140,7 +142,12 @@ class LocalKernel:
         except SystemExit as error:
             return Outcome(failure="crash", message=f"exited with {error.code!r}")
         except Exception as error:
-            return Outcome(failure="exception", message=describe(error), meant=_is_meant(error))
+            return Outcome(
+                failure="exception",
+                message=describe(error),
+                meant=_is_meant(error),
+                line=raised_at(error),
+            )
         mutated = tuple(
             name
             for name, given, copy in zip(signature.arguments, arguments, copies, strict=True)

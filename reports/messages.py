@@ -78,6 +78,7 @@ def json_line(cell: Cell) -> str:
         "cause": finding and finding.cause,
         "remedy": (finding and finding.remedy) or None,
         "message": f"{finding.symptom}. {finding.mistake}".strip() if finding else cell.reason,
+        "notes": [*cell.notes, *(f"fixed: {fault}" for fault in cell.fixed)],
     }
     if site := next((each for each in cell.sites if each.verdict == "fail"), None):
         message = f"in {site.module or 'the model'} at {site.line}, {site.symptom}"

@@ -68,6 +68,8 @@ class Report:
         if keep is not None and same_file(keep, Path(folder, "run.json")):
             del contents["run.json"]
         write_files({**inputs, **{Path(folder, name): text for name, text in contents.items()}})
+        if not run.is_a_scan:  # check_outputs has seen that it is an earlier report's
+            Path(folder, "sites.csv").unlink(missing_ok=True)
 
     def write_junit(self, path: File, interface: Interface = COMMAND_LINE) -> None:
         check_outputs(junit=path, reads=self._inputs())

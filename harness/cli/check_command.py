@@ -27,9 +27,8 @@ from ..running.config import jobs_of, read_config
 from ..running.environment import hardware, versions
 from ..running.job import Job, ops_for
 from ..running.tasks import task_jobs
-from .console import progress_bar, show
+from .console import INTERRUPTED_STATUS, progress_bar, show
 
-INTERRUPTED_STATUS = 130  # as shells report SIGINT
 MOST_WORKERS = 4  # by default; each has processes of its own for the kernels
 _PATHS = ("inputs", "task", "out", "junit", "baseline")
 

@@ -5,13 +5,13 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import typer
 
 from .. import __version__
-from ..core.errors import SoftfuzzError
+from ..core.errors import SoftfuzzError, UsageError
 from ..core.readers import SWITCH, TEXT
 from ..core.settings import (
     FILES,
@@ -23,7 +23,7 @@ from ..core.settings import (
     flag,
     options_of,
 )
-from .console import show, warn
+from .console import INTERRUPTED_STATUS, TERMINATED_STATUS, keep_stdout_to_ourselves, show, warn
 from .help import TopicalCommand
 
 DEFAULT_OUT = "softfuzz-report"
@@ -74,12 +74,24 @@ RunFile = Annotated[str, typer.Argument(metavar="FILE", help="A run.json.")]
 Command = Callable[..., int]
 
 
-def _command(name: str, *options: str, **settings: Any) -> Callable[[Command], Command]:
-    """Register a function that takes the options which were given as keywords."""
+def _command(
+    name: str, *options: str, helps: Mapping[str, str] = {}, **settings: Any
+) -> Callable[[Command], Command]:
+    """Register a function that takes the options which were given as keywords.
+
+    `helps` has the texts that differ for this command.
+    """
 
     def register(function: Command) -> Command:
         def run(**given: Any) -> None:
-            raise typer.Exit(function(**{k: v for k, v in given.items() if v not in (None, False)}))
+            keep_stdout_to_ourselves()
+            try:
+                status = function(**{k: v for k, v in given.items() if v not in (None, False)})
+            except SystemExit as stop:
+                if stop.code in (INTERRUPTED_STATUS, TERMINATED_STATUS):
+                    raise
+                raise UsageError(f"Code that was loaded called sys.exit({stop.code!r}).") from None
+            raise typer.Exit(status)
 
         parameters = [
             p for p in inspect.signature(function).parameters.values() if p.name != "options"
@@ -87,7 +99,10 @@ def _command(name: str, *options: str, **settings: Any) -> Callable[[Command], C
         for option in options:
             entry, metavar = _OPTIONS[option], _OPTIONS[option].placeholder
             declared = typer.Option(
-                flag(option), metavar=metavar, help=entry.help, rich_help_panel=entry.topic
+                flag(option),
+                metavar=metavar,
+                help=helps.get(option, entry.help),
+                rich_help_panel=entry.topic,
             )
             texts = list[str] if option == "params" else str
             annotation: Any = Annotated[texts | None if metavar else bool, declared]
@@ -141,7 +156,14 @@ def _compare(targets: Targets = None, **options: Any) -> int:
     return compare(targets or [], options, DEFAULT_OUT)
 
 
-@_command("scan", "dtype", "grad", "text", "out", "junit", "json")
+_SCAN_HELPS = {
+    "dtype": "float64, float32, float16 or bfloat16.  [default: the model's own]",
+    "grad": "Also judge the backward pass.",
+    "timeout": "The longest that loading, or one scan, may take.  [default: 10m]",
+}
+
+
+@_command("scan", *_SCAN_HELPS, "text", "out", "junit", "json", helps=_SCAN_HELPS)
 def _scan(
     model: Annotated[
         str,
@@ -203,7 +225,7 @@ def main() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("KMP_BLOCKTIME", "1")
     # Unwind on a termination as on Ctrl-C, so that workers end and no file is left half written.
-    signal.signal(signal.SIGTERM, lambda *details: sys.exit(143))
+    signal.signal(signal.SIGTERM, lambda *details: sys.exit(TERMINATED_STATUS))
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

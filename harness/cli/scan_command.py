@@ -5,19 +5,25 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.errors import UsageError
-from ..core.records import Run
+from ..core.records import SCAN, Cell, Run
 from ..core.settings import Settings, parse_settings
+from ..implementations.process import Child, ChildError
 from ..reports import messages
 from ..reports.interface import Interface
 from ..reports.text import printable
-from ..scanning.scan import scan_each
-from ..scanning.targets import loader
+from ..running.environment import hardware, versions
+from ..scanning import targets
+from ..scanning.scan import dtypes_of
 from .check_command import prepare_outputs, write_outputs
 from .console import progress_bar, show
 
+TIMEOUT = "10m"
+_loaded: list[Any] = []  # in the child: the model, its inputs and the dtype to cast it to
+
 
 def scan(target: str, options: dict[str, Any], default_out: str) -> int:
-    settings = parse_settings({key: options.get(key) for key in ("dtype", "grad")})
+    given = {key: options.get(key) for key in ("dtype", "grad")}
+    settings = parse_settings(given | {"timeout": options.get("timeout", TIMEOUT)})
     out, as_json = options.get("out", default_out), options.get("json", False)
     out_path, junit = (
         os.path.abspath(out),
@@ -49,13 +55,40 @@ def replay(saved: Run, target: str | None) -> int:
 
 
 def _run(target: str, text: str | None, settings: Settings, as_json: bool) -> Run:
+    """The user's code runs in a child process, where it can neither exit nor print for us."""
+    child, cells = Child(__name__, quiet=False), []
+    try:
+        for dtype in dtypes_of(settings):
+            cells.append(replace(_cell(child, target, text, dtype, settings), text=text))
+            show([messages.json_line(cells[-1])] if as_json else messages.cell_lines(cells[-1]))
+    finally:
+        child.close()
+    return Run(versions(), hardware(), tuple(cells))
+
+
+def _cell(
+    child: Child, target: str, text: str | None, dtype: str | None, settings: Settings
+) -> Cell:
+    try:
+        child.run(targets.prepare, target)
+        # A download is none of the user's code, and may take any time.
+        patience = None if target.startswith(targets.HUB) else settings.timeout
+        child.run(_load, target, text, dtype, timeout=patience)
+        return child.run(_scan, target, settings, timeout=settings.timeout)
+    except ChildError as error:
+        hung = f"it gave {error}. If it only needs longer, raise --timeout"
+        reason = hung if error.kind == "timeout" else f"its process {error}"
+        return Cell(target, SCAN, dtype or "float32", target, settings, "untested", reason)
+
+
+def _load(target: str, text: str | None, dtype: str | None) -> None:
+    _loaded.clear()
+    _loaded.extend(targets.load(target, text, dtype))
+
+
+def _scan(target: str, settings: Settings) -> Cell:
+    from ..scanning.model_run import scan_once
+
+    model, inputs, dtype = _loaded
     with progress_bar("scanning") as progress:
-        run = scan_each(
-            target,
-            target,
-            loader(target, text),
-            settings,
-            progress,
-            lambda cell: show([messages.json_line(cell)] if as_json else messages.cell_lines(cell)),
-        )
-    return replace(run, cells=tuple(replace(cell, text=text) for cell in run.cells))
+        return scan_once(target, target, model, inputs, dtype, settings, progress)

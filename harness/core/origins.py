@@ -4,6 +4,8 @@ import functools
 import itertools
 import linecache
 import os
+import sysconfig
+import traceback
 from dataclasses import dataclass
 from types import CodeType
 
@@ -33,6 +35,22 @@ class Origin:
         """As `file:line`, from the working directory or from the folder of installed packages."""
         file = self.file.rpartition(f"site-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
         return f"{file}:{self.line}" if file else ""
+
+
+def is_the_users(file: str) -> bool:
+    """Whether code is neither ours, nor Python's, nor that of an installed package."""
+    others = (os.path.dirname(os.path.dirname(__file__)), sysconfig.get_path("stdlib"), "<")
+    return not file.startswith(others) and "site-packages" not in file
+
+
+def raised_at(error: BaseException) -> str:
+    """The last line of the user's own code on the way to an exception, as `file:line`."""
+    places = (
+        Origin(frame.f_code.co_filename, line).place
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if is_the_users(frame.f_code.co_filename)
+    )
+    return ["", *places][-1]
 
 
 @functools.lru_cache(4096)

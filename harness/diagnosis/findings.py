@@ -26,6 +26,7 @@ def finding_of(
         case = case.with_arrays(x=case["x"].astype(space.format.name))
     position, got, true, allowed = "", None, None, None
     symptom = f"raises {outcome.message}" if kind == "exception" else outcome.message
+    symptom += f", at {outcome.line}" * bool(outcome.line)
     if kind == "mutated-input":
         symptom = f"overwrites {' and '.join(outcome.mutated)}"
     if (measure := trial.measure) and kind in VALUE_KINDS:
@@ -40,7 +41,8 @@ def finding_of(
         kind=kind,
         cause=None,
         symptom=symptom,
-        remedy=CALLING if kind == "exception" and not space.op.lengths else "",
+        remedy=CALLING if outcome.meant and not space.op.lengths else "",
+        line=outcome.line,
         shown=_shown(space, case),
         position=position,
         got=got,

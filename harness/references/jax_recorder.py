@@ -1,5 +1,6 @@
 """Record a JAX function from its jaxpr."""
 
+import inspect
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -36,13 +37,18 @@ POINTWISE: dict[Kind, dict[str, Callable[..., Any]]] = {
 }
 _NAMES = {
     Kind.MOVE: """clamp concatenate cummax cummin dynamic_slice dynamic_update_slice gather pad
-        reduce_min reduce_window_max rev scatter slice sort split top_k""",
+        reduce_min reduce_window_max reshape rev scatter slice sort split top_k""",
     Kind.FUNCTION: "cos erf expm1 integer_pow logistic pow rsqrt sin",
     Kind.PRODUCT: "conv_general_dilated",
     Kind.CHOICE: "ceil floor rem round sign",
 }
 KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _LIBRARIES = (os.path.dirname(jax.__file__), os.path.dirname(os.path.dirname(__file__)))
+# Parameters that say no more than the result's shape and dtype do, or than where it is kept.
+HARMLESS = {
+    *("shape", "new_sizes", "new_dtype", "weak_type", "preferred_element_type"),
+    *("precision", "sharding", "out_sharding"),
+}
 INLINED = {
     "jit",
     "pjit",
@@ -58,8 +64,12 @@ INLINED = {
 def _step(equation: Any, at: int, operands: Sequence[Step]) -> Step:
     name, aval = equation.primitive.name, equation.outvars[at].aval
     shape, dtype, floats = tuple(aval.shape), aval.dtype.name, "float" in aval.dtype.name
-    if name in RULES and (step := RULES[name](shape, dtype, *operands, **equation.params)):
-        return step
+    if name in RULES:
+        known = {*inspect.signature(RULES[name]).parameters, *HARMLESS}
+        params = {key: value for key, value in equation.params.items() if value is not None}
+        # With a parameter that its rule does not know, JAX itself has to run the primitive.
+        if params.keys() <= known and (step := RULES[name](shape, dtype, *operands, **params)):
+            return step
     for kind, functions in POINTWISE.items():
         if name in functions and (floats or name != "div"):
             on_floats = any(each.holds_floats for each in operands)
@@ -103,7 +113,11 @@ def _bound(primitive: Any, arrays: Sequence[Any], params: dict[str, Any]) -> Any
 
 
 def _converted(shape: Any, dtype: str, x: Step, **params: Any) -> Step | None:
-    return program.cast(x, dtype, lambda a: a.astype(jax.numpy.dtype(dtype)))
+    def convert(a: Array) -> Array:  # past an integer's range JAX saturates, where NumPy wraps
+        with jax.enable_x64(True):
+            return np.asarray(jax.numpy.asarray(a).astype(dtype))
+
+    return program.cast(x, dtype, convert)
 
 
 def _broadcast(
@@ -149,7 +163,8 @@ def _reshaped(shape_: Any, dtype: str, x: Step, **params: Any) -> Step | None:
 
 
 RULES: dict[str, Callable[..., Step | None]] = {
-    **dict.fromkeys(("reshape", "squeeze", "stop_gradient", "copy", "copy_p"), _reshaped),
+    **dict.fromkeys(("reshape", "stop_gradient", "copy", "copy_p"), _reshaped),
+    "squeeze": lambda shape, dtype, x, dimensions: program.reshaped(x, shape),
     "convert_element_type": _converted,
     "broadcast_in_dim": _broadcast,
     "transpose": lambda shape, dtype, x, permutation: program.permuted(x, permutation),

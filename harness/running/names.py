@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from types import FunctionType
 
+from ..core.naming import target_of
 from ..core.settings import CHECK_DTYPES, Settings
 from ..implementations.kernel import Target
 from .job import Job, Plan, ops_for
@@ -36,7 +37,7 @@ def _places(name: str, target: Target, settings: Settings) -> Iterator[object]:
 
 def _same(one: Target, other: Target) -> bool:
     """A lambda is made anew each time its line runs, but is one kernel if it holds the same."""
-    if one == other:
+    if one == other or target_of(one) == target_of(other) is not None:
         return True
     parts, others = _parts(one), _parts(other)
     return len(parts) == len(others) and all(a is b for a, b in zip(parts, others, strict=True))

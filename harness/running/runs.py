@@ -80,9 +80,18 @@ def run_jobs(
         for done, plans in enumerate(work)
     ]
     place = SharedState(kernels, read)
+
+    def is_final(cell: Cell) -> bool:
+        """Its timed calls may still fail it."""
+        return bench is None or cell.verdict == "fail"
+
+    def on_searched(cell: Cell) -> None:
+        if is_final(cell):
+            on_cell(cell)
+
     if lanes > 1:
         results, place.interrupted = _in_parallel(
-            work, baseline, allowances, lanes, progress, on_cell
+            work, baseline, allowances, lanes, progress, on_searched
         )
     else:
         results = []
@@ -92,7 +101,7 @@ def run_jobs(
             results.append(
                 []
                 if stopped
-                else run_group(plans, place, baseline, allowances[done], tick, on_cell)
+                else run_group(plans, place, baseline, allowances[done], tick, on_searched)
             )
     cells = {
         id(plan): cell
@@ -103,7 +112,10 @@ def run_jobs(
         plans = [plan for plans in work for plan in plans]
         try:
             timed = with_times([(plan, cells[id(plan)]) for plan in plans], kernels, bench)
-            cells = dict(zip(map(id, plans), timed, strict=True))
+            for plan, cell in zip(plans, timed, strict=True):
+                if not is_final(cells[id(plan)]):
+                    on_cell(cell)
+                cells[id(plan)] = cell
         except KeyboardInterrupt:
             place.interrupted = True
     ordered = tuple(

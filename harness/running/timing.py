@@ -1,6 +1,5 @@
-"""Time the kernels of a comparison side by side. No verdict depends on it."""
+"""Time the kernels of a comparison side by side, and judge what they give meanwhile."""
 
-import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,20 +8,24 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.errors import UnsupportedError, UsageError
-from ..core.layouts import CONTIGUOUS
-from ..core.records import Cell, Timing
+from ..core.records import Cell, Finding, Timing
 from ..core.signatures import Shape
+from ..diagnosis.triage import as_it_was, explain
 from ..implementations.isolation import Kernels
 from ..inputs.case import Case
 from ..inputs.draw import Draw
 from ..search.batches import rows_in
-from ..search.space import Space
-from ..search.trial import FATAL_KINDS
+from ..search.hunt import OUT_OF_MEMORY
+from ..search.space import LARGEST_PROBE, Space
+from ..search.tester import Tester
+from ..search.trial import FATAL_KINDS, Failure, Trial
 from ..shrinking.interventions import redrawn
 from .group import tester_for
 from .job import Plan
 
 ROWS, ATTENTION = (64, 4096), (1, 4, 128, 128)  # the default shapes
+# On a GPU, launches would decide the ranking at those. These rows are larger than its cache.
+GPU_ROWS, GPU_ATTENTION = (8192, 4096), (1, 8, 2048, 2048)
 # A kernel's turns, and the seconds of each: by default, and at a shape that is asked for.
 BRIEF, THOROUGH = (5, 0.004), (15, 0.02)
 SLOW, TURNS_IF_SLOW = 0.1, 3  # seconds for one call
@@ -40,11 +43,12 @@ def check_shape(plan: Plan, kernels: Kernels, shape: Shape) -> None:
         raise UsageError(f"--bench has {rows} rows of {n}, which the limits of {plan.name} forbid.")
 
 
-def _ordinary_case(space: Space, shape: Shape) -> Case:
+def _ordinary_case(space: Space, shape: Shape, device: str | None) -> Case:
     op, rng = space.op, np.random.default_rng(0)
     if op.lengths:
         return space.fit(op.sampled(Draw(rng, space.format, 1, 1), "ordinary", op.lengths))
-    *leading, rows, n = shape or (ATTENTION if "q" in op.roles else ROWS)
+    defaults = (ROWS, ATTENTION) if device in (None, "cpu") else (GPU_ROWS, GPU_ATTENTION)
+    *leading, rows, n = shape or defaults["q" in op.roles]
     sizes = dict(zip(("batch", "heads"), leading, strict=False))
     rows, n = space.rows.nearest(rows), space.n.nearest(n)
     draw = Draw(rng, space.format, rows, n)
@@ -52,46 +56,79 @@ def _ordinary_case(space: Space, shape: Shape) -> Case:
     return space.fit(redrawn(space, case, "ordinary", rng))
 
 
+class _Entrant:
+    """One kernel of a race: its times so far, and the first call on which it went wrong."""
+
+    def __init__(self, tester: Tester, case: Case) -> None:
+        self.tester, self.case = tester, case
+        self.seconds: list[float] = []
+        self.failure: Failure | None = None
+        self.is_out = False  # it gave no answer
+        self._last: Trial | None = None
+
+    def take_a_turn(self, span: float) -> None:
+        try:
+            outcome = self.tester.kernel(self.case.arguments, self.case.layouts, span)
+        except UnsupportedError:
+            self.is_out = True
+            return
+        self.seconds.append(outcome.seconds)
+        self.is_out = math.isnan(outcome.seconds)
+        seen_before = self._last and self._last.same_results_as(Trial(self.case, outcome))
+        # A kernel that overwrites its arguments has been working on its own results.
+        if self.failure or seen_before or outcome.mutated or OUT_OF_MEMORY.search(outcome.message):
+            return
+        self._last = self.tester.judged(self.case, outcome)
+        failures = (failure for failure, _ in self._last.failures())
+        self.failure = next(filter(self.tester.confirmed, failures), None)
+
+    def findings(self) -> tuple[Finding, ...]:
+        failure = self.failure
+        assert failure
+        failure = replace(failure, origin="the timed shape")
+        if self.case.size <= LARGEST_PROBE and (shown := explain(self.tester, [failure])):
+            return tuple(finding for finding, _ in shown)
+        if failure.row is None and self.tester.space.op.signature.by_rows:
+            failure = replace(failure, case=self.case.take("rows", np.arange(1)))
+        why = f"it was met among the {self.case.rows} rows that are timed"
+        return (as_it_was(self.tester, failure, why)[0],)
+
+    def entered_in(self, cell: Cell) -> Cell:
+        if self.failure and cell.verdict != "fail":
+            return replace(cell, verdict="fail", reason="", findings=self.findings())
+        if self.is_out:
+            return replace(cell, notes=(*cell.notes, "not timed: it gave no result at that shape"))
+        quartiles = np.quantile(self.seconds, (0.5, 0.25, 0.75)) * 1e6
+        timing = Timing((rows_in(self.case.sizes), self.case.n), *quartiles.tolist())
+        # Only a kernel that is right where it is timed can be the best choice.
+        return replace(cell, timing=replace(timing, unbeaten=not self.failure))
+
+
 def with_times(
     pairs: Sequence[tuple[Plan, Cell]], kernels: Kernels, shape: Shape = ()
 ) -> list[Cell]:
-    """The cells, each with its time if its kernel answers."""
+    """The cells, each with its time, or with the fault that its timed calls showed."""
     kernels.deadline, cells = math.inf, [cell for _, cell in pairs]
-    rivals: dict[object, dict[int, Plan]] = defaultdict(dict)
+    races: dict[object, dict[int, Tester]] = defaultdict(dict)
     for at, (plan, cell) in enumerate(pairs):
         fatal = any(each.kind in FATAL_KINDS for each in cell.findings)
         # A file's logits may be all that a kernel takes.
         if cell.groups and not fatal and (shape or not cell.settings.inputs):
-            rivals[replace(kernels.open(plan.spec).traits, source=""), cell.op, cell.dtype][at] = (
-                plan
-            )
-    for plans in rivals.values():
-        case = _ordinary_case(tester_for(next(iter(plans.values())), kernels).space, shape)
-        for at, seconds in _in_turns(plans, kernels, case, *(THOROUGH if shape else BRIEF)).items():
-            quartiles = np.quantile(seconds, (0.5, 0.25, 0.75)) * 1e6
-            cells[at] = replace(
-                cells[at], timing=Timing((rows_in(case.sizes), case.n), *quartiles.tolist())
-            )
+            tester = tester_for(plan, kernels)
+            races[replace(tester.kernel.traits, source=""), cell.op, cell.dtype][at] = tester
+    for testers in races.values():
+        first = min(testers)
+        case = _ordinary_case(testers[first].space, shape, cells[first].settings.device)
+        entrants = {at: _Entrant(tester, case) for at, tester in testers.items()}
+        turns, span = THOROUGH if shape else BRIEF
+        # One kernel at a time, so that a busy spell of the machine slows them all alike.
+        for turn in range(turns):
+            for each in (each for each in entrants.values() if not each.is_out):
+                if turn < TURNS_IF_SLOW or min(each.seconds) <= SLOW:
+                    each.take_a_turn(span)
+        for at, each in entrants.items():
+            cells[at] = each.entered_in(cells[at])
     return [_with_speed(cell, cells) for cell in cells]
-
-
-def _in_turns(
-    plans: dict[int, Plan], kernels: Kernels, case: Case, turns: int, span: float
-) -> dict[int, list[float]]:
-    """One kernel at a time, so that a busy spell of the machine slows them all alike."""
-    samples: dict[int, list[float]] = {at: [] for at in plans}
-    opened = {at: kernels.open(plan.spec) for at, plan in plans.items()}
-    layouts = [case.strides.get(name, CONTIGUOUS) for name in case.roles]
-    for turn in range(turns):
-        for at, seconds in [*samples.items()]:
-            if turn >= TURNS_IF_SLOW and min(seconds) > SLOW:
-                continue
-            seconds.append(math.nan)
-            with contextlib.suppress(UnsupportedError):
-                seconds[-1] = opened[at](case.arguments, layouts, span).seconds
-            if math.isnan(seconds[-1]):
-                del samples[at]
-    return samples
 
 
 def _with_speed(cell: Cell, cells: Sequence[Cell]) -> Cell:
@@ -108,4 +145,4 @@ def _with_speed(cell: Cell, cells: Sequence[Cell]) -> Cell:
         time < own.median_us and other is not None and other <= error for time, other in rivals
     )
     speed = min(time for time, _ in rivals) / own.median_us
-    return replace(cell, timing=replace(own, speed=speed, unbeaten=not beaten))
+    return replace(cell, timing=replace(own, speed=speed, unbeaten=own.unbeaten and not beaten))

@@ -154,7 +154,11 @@ def _untestable(plan: Plan, hunt: Hunt, kernels: Kernels) -> str | None:
             other = kernels.open(replace(plan.spec, dtype=name))
             if other(arguments, [CONTIGUOUS] * len(arguments)).failure != "exception":
                 return f"it does not support {plan.spec.dtype} ({message})"
-    return f"every call raised {message}. {call}. {CALLING}"
+    raised = f"every call raised {message.rstrip('.')}"
+    raised += f", at {failure.outcome.line}" * bool(failure.outcome.line)
+    # Advice on calling fits only an error that the wrong kind or shape of array may cause.
+    miscalled = message.startswith(("TypeError", "AttributeError", "ValueError", "AssertionError"))
+    return f"{raised}. {call}. {CALLING}" if miscalled and not signature.lengths else raised
 
 
 def _onsets(hunt: Hunt, groups: Sequence[Group]) -> Onsets:

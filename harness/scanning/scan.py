@@ -1,4 +1,4 @@
-"""`softfuzz.scan`, and the scan of a target that the command line names."""
+"""`softfuzz.scan`."""
 
 from __future__ import annotations
 
@@ -19,9 +19,6 @@ from ..running.environment import hardware, versions
 
 if TYPE_CHECKING:
     import pandas as pd
-
-# From a dtype, or None for its own: a model, its inputs, and any dtype that it must be cast to.
-Loader = Callable[[str | None], tuple[Any, Any, str | None]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,33 +67,17 @@ def scan(
     """
     settings = parse_settings({"dtype": dtype, "grad": grad})
     check_outputs(out)
-    run = scan_each(type(model).__name__, None, lambda each: (model, inputs, each), settings)
+    dtypes, name = dtypes_of(settings), type(model).__name__
+    require("torch", "torch")
+    from .model_run import scan_once
+
+    cells = tuple(scan_once(name, None, model, inputs, each, settings) for each in dtypes)
+    run = Run(versions(), hardware(), cells)
     if out is not None:
         Report(run).write(out)
     return Scan(run)
 
 
-def scan_each(
-    name: str,
-    target: str | None,
-    load: Loader,
-    settings: Settings,
-    progress: Callable[[float], None] = lambda share: None,
-    on_cell: Callable[[Cell], None] = lambda cell: None,
-) -> Run:
-    for asked in settings.dtype:
-        choose("dtype for a scan:", asked, USUAL_DTYPES)
-    torch = require("torch", "torch")
-    from .model_run import scan_once
-
-    dtypes, cells = settings.dtype or (None,), list[Cell]()
-
-    def advance(share: float) -> None:
-        progress((len(cells) + share) / len(dtypes))
-
-    for dtype in dtypes:
-        # The generators are left as one run leaves them.
-        with contextlib.nullcontext() if dtype == dtypes[-1] else torch.random.fork_rng():
-            cells.append(scan_once(name, target, *load(dtype), settings, advance))
-        on_cell(cells[-1])
-    return Run(versions(), hardware(), tuple(cells))
+def dtypes_of(settings: Settings) -> list[str | None]:
+    """None stands for the model's own."""
+    return [choose("dtype for a scan:", each, USUAL_DTYPES) for each in settings.dtype] or [None]

@@ -2,35 +2,64 @@
 
 import codecs
 import contextlib
-import functools
 import importlib
 import io
-from typing import Any
+import random
+import sys
+from typing import Any, NoReturn
+
+import numpy as np
 
 from ..core.errors import UsageError, describe, require
+from ..core.origins import raised_at
 from ..implementations.loading import load_function
-from .scan import Loader
+from ..inputs.logit_files import SAFE_TORCH
 
 HUB = "hf:"
+# Before it, a config could name code to import despite trust_remote_code=False: CVE-2026-4372.
+SAFE_TRANSFORMERS = (5, 3)
 
 
-def loader(target: str, text: str | None) -> Loader:
+def prepare(target: str) -> None:
+    """Import what the target needs. It changes the process for good, so call it only in a child."""
+    torch = require("torch", "torch")
+    if not target.startswith(HUB):
+        return
+    # A config can ask transformers for kernels from the hub, which this package would import.
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    if torch.__version__ < SAFE_TORCH:
+        torch.load = _refuse_pickles
+    version = require("transformers", "transformers").__version__
+    if tuple(map(int, version.split(".")[:2])) < SAFE_TRANSFORMERS:
+        raise UsageError(
+            f"A model's files can run code in transformers {version}. Upgrade to "
+            f"{'.'.join(map(str, SAFE_TRANSFORMERS))} or newer."
+        )
+
+
+def _refuse_pickles(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise UsageError(
+        f"its weights are pickled, and could run code in a PyTorch older than {SAFE_TORCH}. "
+        "Upgrade, or use a model with safetensors"
+    )
+
+
+def load(target: str, text: str | None, dtype: str | None) -> tuple[Any, Any, str | None]:
+    """A model, its inputs, and any dtype that it must still be cast to. It seeds the generators."""
+    for seed in (random.seed, np.random.seed, require("torch", "torch").manual_seed):
+        seed(0)
     if target.startswith(HUB):
-        return functools.partial(_from_the_hub, target.removeprefix(HUB), text)
+        return *_from_the_hub(target.removeprefix(HUB), text, dtype), None
     if text is not None:
         raise UsageError("--text is for hf:NAME. A function returns its own inputs.")
     function = load_function(target)
-
-    def load(dtype: str | None) -> tuple[Any, Any, str | None]:
-        try:
-            made = function()
-        except Exception as error:
-            raise UsageError(f"{target} raised {describe(error)}") from None
-        if not isinstance(made, tuple | list) or len(made) != 2:
-            raise UsageError(f"{target} must return (model, inputs), not {type(made).__name__}.")
-        return made[0], made[1], dtype
-
-    return load
+    try:
+        made = function()
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{target} raised {describe(error)}, at {raised_at(error)}") from None
+    if not isinstance(made, tuple | list) or len(made) != 2:
+        raise UsageError(f"{target} must return (model, inputs), not {type(made).__name__}.")
+    return made[0], made[1], dtype
 
 
 def _usual_text() -> str:
@@ -39,16 +68,15 @@ def _usual_text() -> str:
         return codecs.decode(importlib.import_module("this").s, "rot13")
 
 
-def _from_the_hub(name: str, text: str | None, dtype: str | None) -> tuple[Any, Any, None]:
+def _from_the_hub(name: str, text: str | None, dtype: str | None) -> tuple[Any, Any]:
     """It is loaded in the dtype as its users would load it, so some parts may stay wider."""
     transformers, torch = require("transformers", "transformers"), require("torch", "torch")
     if text is not None and not text.strip():
         raise UsageError("--text is empty.")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    safe = {"trust_remote_code": False}
     try:
-        config = transformers.AutoConfig.from_pretrained(name, **safe)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         named = (getattr(transformers, each, None) for each in config.architectures or ())
         kinds = (
             each
@@ -58,16 +86,21 @@ def _from_the_hub(name: str, text: str | None, dtype: str | None) -> tuple[Any, 
         kind: Any = next(kinds, transformers.AutoModel)
         if getattr(kind, "main_input_name", "input_ids") != "input_ids":
             raise UsageError("it is no text model. Write a function that returns it with inputs")
-        model = kind.from_pretrained(name, dtype=getattr(torch, dtype) if dtype else "auto", **safe)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **safe)
-        longest = getattr(config, "max_position_embeddings", None)
-        inputs = dict(
-            tokenizer(
-                text or _usual_text(), return_tensors="pt", truncation=True, max_length=longest
-            )
+        model = kind.from_pretrained(
+            name,
+            dtype=getattr(torch, dtype) if dtype else "auto",
+            trust_remote_code=False,
+            # None is the library's default, in the place of any code that the config names.
+            attn_implementation=None,
+            experts_implementation=None,
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        positions = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        longest = min(tokenizer.model_max_length, positions)
+        tokens = tokenizer(
+            text or _usual_text(), return_tensors="pt", truncation=True, max_length=longest
         )
     except Exception as error:
         raise UsageError(f"Cannot load {HUB}{name}: {describe(error)}") from None
-    if config.is_encoder_decoder:
-        inputs["labels"] = inputs["input_ids"]
-    return model.eval(), inputs, None
+    labels = {"labels": tokens["input_ids"]} if config.is_encoder_decoder else {}
+    return model.eval(), {**tokens, **labels}

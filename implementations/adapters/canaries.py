@@ -49,16 +49,21 @@ def call_guarded(
         name: Guarded(calls, math.prod(sizes[axis] for axis in axes) // calls, entry.dtypes[name])
         for name, axes in call.arrays.items()
     }
-    for name, array in zip(signature.arguments, arguments, strict=True):
-        rooms[name].inside[...] = array.reshape(calls, -1)
-
     function, counts = entry.function, [sizes[axis] for axis in call.sizes]
+
+    def load() -> None:
+        for name, array in zip(signature.arguments, arguments, strict=True):
+            rooms[name].inside[...] = array.reshape(calls, -1)
 
     def each_call() -> None:
         for addresses in zip(*(room.addresses for room in rooms.values()), strict=True):
             function(*addresses, *counts)
 
+    load()
     stopwatch(each_call)
+    if stopwatch.span:  # a function that works in place has been working on its own results
+        load()
+        each_call()
 
     for name, array in zip(signature.arguments, arguments, strict=True):
         if name not in call.results:  # so that an overwritten argument shows

@@ -13,7 +13,7 @@ from ...core.errors import UnsupportedError, UsageError, describe, require
 from ...core.signatures import Signature
 from ..kernel import Binding, Spec, Traits
 from ..outputs import as_array
-from ..stopwatch import Stopwatch
+from ..stopwatch import DeviceStopwatch, Stopwatch
 
 Function = Callable[..., Any]
 
@@ -80,7 +80,7 @@ def _wrap_torch(spec: Spec, native: Function) -> Binding:
         raise UnsupportedError("Apple's GPUs have no float64")
     # Triton launches on the current device, wherever its tensors lie.
     numbered_gpu = device.startswith("cuda:")
-    stopwatch = Stopwatch(lambda: torch.get_device_module(device).synchronize())
+    stopwatch = Stopwatch() if device == "cpu" else DeviceStopwatch(torch, device)
 
     def kernel(*arrays: Array) -> Any:
         with contextlib.ExitStack() as modes:

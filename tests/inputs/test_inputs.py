@@ -60,6 +60,12 @@ def test_every_format_gives_the_same_rows(name, save):
         'text,0,1,2\n"one, two",1.5,-2.25,100\n,0.5,-inf,3\n',
         "My logits\n\na;b;c\n1,5;-2,25;100\n0,5;-inf;3\n",
         "1.5\t−2.25\t1E+02\t\n.5\t-Infinity\t+3\t\n",
+        "token,a,b,c\nplay,1.5,-2.25,100\n##ing,0.5,-inf,3\n",
+        "piece,a,b,c\n#,1.5,-2.25,100\n# a remark, with commas, too many, for it, here\nx,0.5,-inf,3\n",
+        "prompt,a,b,c\n<|im_start|>a|b;c,1.5,-2.25,100\n<|im_start|>d|e;f,0.5,-inf,3\n",
+        'said,a,b,c\n"the cat\nsat, 4",1.5,-2.25,100\nb,0.5,-inf,3\n',
+        "token,a,b,c\n1999,1.5,-2.25,100\n3.14,0.5,-inf,3\n",
+        "1.5,-2.25,100\n# 7.5,8.5,9.5\n0.5,-inf,3\n",
     ],
 )
 def test_csv_as_people_save_it(text):
@@ -99,6 +105,11 @@ def test_an_ambiguous_csv_is_refused_with_the_cause(text, message):
     Path("x.csv").write_text(text)
     with pytest.raises(softfuzz.UsageError, match=message):
         read_logits("x.csv")
+
+
+def test_each_line_that_is_left_out_is_counted():
+    Path("x.csv").write_text("My logits\n1.5,2.5\n#0.5,3.5\n# a remark\n2.5,0.5\n")
+    assert read_logits("x.csv").skipped == ("1 lines above the first row", "2 comment lines")
 
 
 def test_a_column_of_whole_numbers_is_read_once_it_is_named_as_logits():
