@@ -1,13 +1,12 @@
 """Turn whatever a kernel returns into NumPy arrays of the op's shapes."""
 
-import importlib
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ..core.arrays import as_array
 from ..core.dtypes import Array, is_float
 from ..core.errors import UsageError, describe
 from ..core.layouts import folded
@@ -20,18 +19,6 @@ class WrongOutputError(UsageError):
 
 class WrongShapeError(WrongOutputError):
     """A result that is not the op's arrays of floats at all."""
-
-
-def as_array(value: Any) -> Array:
-    """Bit for bit, from NumPy, PyTorch, JAX or nested lists."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
-        name = str(value.dtype).removeprefix("torch.")
-        if name != "bfloat16" and not name.startswith("float8"):
-            return np.asarray(value.numpy(force=True))
-        patterns = value.detach().view(torch.int16 if name == "bfloat16" else torch.int8)
-        value = patterns.numpy(force=True).view(getattr(importlib.import_module("ml_dtypes"), name))
-    return np.asarray(value)
 
 
 def dequantised(result: Any, params: Mapping[str, Any]) -> Array:

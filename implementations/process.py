@@ -148,6 +148,8 @@ def serve() -> None:
         reply: tuple[Any, Exception | None]
         try:
             reply = function(*arguments), None
+        except KeyboardInterrupt:  # the parent has given up on it, and all has been unwound
+            return
         except SoftfuzzError as error:
             reply = None, error
         except Exception:

@@ -149,35 +149,49 @@ def _around(values: Sequence[float], start: float, end: float) -> Scale:
     return Scale(math.floor(min(powers) - 0.05), math.ceil(max(powers) + 0.05), start, end)
 
 
+Figures = Mapping[tuple[str, str], float]  # by the module and the kind of a site or a layer
+
+
+def error_by_layer(cells: Sequence[Cell]) -> Chart:
+    return _errors(cells, [{(x.module, ""): x.error for x in cell.layers} for cell in cells])
+
+
 def error_by_site(cells: Sequence[Cell]) -> Chart:
-    y = Scale(-8, 1, HEIGHT - BOTTOM, TOP)
-    chart = _by_site(
-        cells, y, lambda site: max(site.error, site.input_error), "error, as a share of the result"
+    return _errors(
+        cells, [_of_sites(cell, lambda x: max(x.error, x.input_error)) for cell in cells]
     )
-    return replace(chart, band=(TOP, y(SITE_LIMIT)))
 
 
 def headroom_by_site(cells: Sequence[Cell]) -> Chart:
     y = Scale(-2, 4, HEIGHT - BOTTOM, TOP)
-    chart = _by_site(
-        cells, y, lambda site: min(site.headroom, 1e4), "factor by which scores could grow"
-    )
+    figures = [_of_sites(cell, lambda site: min(site.headroom, 1e4)) for cell in cells]
+    chart = _by_place(cells, figures, y, "factor by which scores could grow")
     return replace(chart, band=(y(1), HEIGHT - BOTTOM))
 
 
-def _by_site(cells: Sequence[Cell], y: Scale, figure: Callable[[Site], float], label: str) -> Chart:
-    """Sites lie in the order in which they ran. A tick has the number of a site's layer."""
-    places = list(dict.fromkeys((site.module, site.kind) for cell in cells for site in cell.sites))
+def _of_sites(cell: Cell, figure: Callable[[Site], float]) -> Figures:
+    return {(site.module, site.kind): figure(site) for site in cell.sites}
+
+
+def _errors(cells: Sequence[Cell], figures: Sequence[Figures]) -> Chart:
+    y = Scale(-8, 1, HEIGHT - BOTTOM, TOP)
+    chart = _by_place(cells, figures, y, "error, as a share of the result")
+    return replace(chart, band=(TOP, y(SITE_LIMIT)))
+
+
+def _by_place(cells: Sequence[Cell], figures: Sequence[Figures], y: Scale, label: str) -> Chart:
+    """Places lie in the order in which they ran. A tick has the number of a place's layer."""
+    places = list(dict.fromkeys(place for own in figures for place in own))
     x = {
         place: round(58 + (WIDTH - RIGHT - 58) * (at + 0.5) / len(places), 1)
         for at, place in enumerate(places)
     }
     series = []
-    for at, cell in enumerate(cells):
-        values = sorted((x[site.module, site.kind], figure(site)) for site in cell.sites)
+    for at, (cell, own) in enumerate(zip(cells, figures, strict=True)):
+        values = sorted((x[place], value) for place, value in own.items())
         dots = [(place, y(value)) for place, value in values if math.isfinite(value)]
         crosses = [(place, TOP - 9.0) for place, value in values if value == math.inf]
-        series.append(Series(cell.dtype, colour(at), dots, dots, crosses))
+        series.append(Series(cell.dtype, colour(at), [], dots, crosses))
     ticks = [
         (x[module, kind], [*re.findall(r"\d+", module), kind][0])
         for module, kind in places[:: -(1 + len(places) // 10)]

@@ -20,6 +20,7 @@ _REPORT_OPENINGS = {
     "overflow.csv": rb"implementation,op,dtype,overflow_onset,",
     "findings.csv": rb"implementation,op,dtype,kind,cause,",
     "sites.csv": rb"module,line,kind,dtype,",
+    "layers.csv": rb"dtype,module,error,verdict,",
     "report.md": rb"# softfuzz: \d+ ",
     "report.html": rb"(?s)<!doctype html>.*<title>softfuzz: \d+ ",
     "run.json": rb'\{\s*"format":\s*"softfuzz run"',

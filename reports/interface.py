@@ -34,7 +34,7 @@ def _as_keyword(match: re.Match[str]) -> str:
         return f'params={{"{key}": {_literal(value)}}}'
     if name == "update_baseline" or (name in OPTIONS and not OPTIONS[name].placeholder):
         return f"{name}=True{rest}"
-    if name not in OPTIONS:
+    if name not in (*OPTIONS, "against"):
         return match[0]
     is_value = value[:1].isdigit() or (value and name in _NAMING)
     return f"{name}={_literal(value)}" if is_value else f"{name}={rest}"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..core.records import SCAN, Cell, Finding, Run
-from . import sites
+from . import scans
 from .finding_lines import finding_lines, title
 from .interface import COMMAND_LINE, Interface
 from .text import number, printable, wrapped
@@ -21,7 +21,7 @@ def _news(cell: Cell) -> list[Finding]:
 def verdict_line(cell: Cell) -> str:
     """One line, of any length."""
     if cell.op == SCAN:
-        return sites.summary(cell)
+        return scans.summary(cell)
     if cell.verdict == "untested":
         return f"UNTESTED  {title(cell)}: {cell.reason}"
     if cell.findings:
@@ -53,7 +53,7 @@ def _note_lines(cell: Cell, interface: Interface) -> list[str]:
 def cell_lines(cell: Cell, interface: Interface = COMMAND_LINE) -> list[str]:
     """A fault that the baseline knows gets at most one line. The report has the rest."""
     if cell.op == SCAN:
-        return sites.lines(cell)
+        return scans.lines(cell, interface)
     lines = [line for each in _news(cell) for line in finding_lines(cell, each, interface)]
     if not lines or cell.verdict == "untested":
         spelled = replace(cell, reason=interface.spelled(cell.reason))
@@ -80,9 +80,8 @@ def json_line(cell: Cell) -> str:
         "message": f"{finding.symptom}. {finding.mistake}".strip() if finding else cell.reason,
         "notes": [*cell.notes, *(f"fixed: {fault}" for fault in cell.fixed)],
     }
-    if site := next((each for each in cell.sites if each.verdict == "fail"), None):
-        message = f"in {site.module or 'the model'} at {site.line}, {site.symptom}"
-        fields |= {"cause": site.cause, "remedy": site.remedy, "message": message}
+    if cell.op == SCAN:
+        fields |= scans.json_fields(cell)
     if finding and len(finding.input_text) <= LONGEST_INPUT and "..." not in finding.input_text:
         fields["input"] = finding.input_text
     more = {"line": finding and finding.line, "passes_with": cell.passes_with}

@@ -1,14 +1,16 @@
 """The Markdown and HTML reports."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jinja2
+from markupsafe import Markup, escape
 
 from ..core.records import Cell, Run
 from ..core.settings import LIMITS, OPTIONS, WHAT
-from . import answers, charts, grouping, messages, sites, text
+from . import answers, charts, grouping, messages, scans, text
 from .finding_lines import finding_lines, parts
 from .tables import TABLES
 
@@ -32,13 +34,14 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters |= {"md": _markdown_cell, "fenced": text.fenced, "number": text.number}
+    environment.filters["coded"] = _with_code
     environment.globals |= {
         "answers": answers,
         "charts": charts,
         "messages": messages,
         "finding_lines": finding_lines,
         "parts": parts,
-        "sites": sites,
+        "scans": scans,
         "tables": TABLES,
     }
     return environment
@@ -111,6 +114,12 @@ def _name_cells(run: Run, cells: list[Cell]) -> str:
         label = f"{name} {op}" if several_ops else name
         names.append(label if own == every else f"{label} ({', '.join(own)})")
     return "; ".join(names)
+
+
+def _with_code(sentence: str) -> Markup:
+    """As HTML, in which what stands between backticks is code. All of it is escaped first."""
+    escaped = str(escape(text.printable(sentence)))
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escaped))
 
 
 def _markdown_cell(value: Any) -> str:

@@ -14,7 +14,7 @@ from .files import File, check_outputs, same_file, write_files
 from .interface import COMMAND_LINE, Interface
 from .junit import junit_text
 from .snippets import inputs_in
-from .tables import SITES, TABLES
+from .tables import LAYERS, SITES, TABLES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,6 +54,11 @@ class Report:
         """Of a scan: a row for each module, line and dtype."""
         return SITES.frame(self.run)
 
+    @cached_property
+    def layers(self) -> pd.DataFrame:
+        """Of a scan: a row for each module and dtype."""
+        return LAYERS.frame(self.run)
+
     def write(self, folder: File, *, keep: File | None = None) -> None:
         """The tables as CSV, report.md, report.html and run.json; unless that is `keep`."""
         check_outputs(folder, reads=self._inputs())
@@ -63,13 +68,13 @@ class Report:
             "report.html": pages.render("report.html", run),
             "run.json": storage.run_text(run),
         }
-        if run.is_a_scan:
-            contents["sites.csv"] = SITES.csv(run)
+        of_a_scan = {"sites.csv": SITES, "layers.csv": LAYERS}
+        contents |= {name: table.csv(run) for name, table in of_a_scan.items() if run.is_a_scan}
         if keep is not None and same_file(keep, Path(folder, "run.json")):
             del contents["run.json"]
         write_files({**inputs, **{Path(folder, name): text for name, text in contents.items()}})
-        if not run.is_a_scan:  # check_outputs has seen that it is an earlier report's
-            Path(folder, "sites.csv").unlink(missing_ok=True)
+        for name in of_a_scan.keys() - contents.keys():  # check_outputs has seen that it is ours
+            Path(folder, name).unlink(missing_ok=True)
 
     def write_junit(self, path: File, interface: Interface = COMMAND_LINE) -> None:
         check_outputs(junit=path, reads=self._inputs())

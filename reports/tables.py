@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-from ..core.records import Cell, Overflow, Run, Site, Statistics
+from ..core.records import Cell, Layer, Overflow, Run, Site, Statistics
 from .text import printable
 
 if TYPE_CHECKING:
@@ -120,6 +120,11 @@ TABLES = {
         ),
     ),
 }
+LAYERS = Table(
+    tuple(field.name for field in fields(Layer)),
+    lambda cell: (vars(each).values() for each in cell.layers),
+    ("dtype",),
+)
 _SITE = tuple(field.name for field in fields(Site) if field.name != "scores")
 SITES = Table(
     _SITE, lambda cell: ([getattr(each, name) for name in _SITE] for each in cell.sites), ()

@@ -55,7 +55,7 @@ def roundings(name: str, narrow: Format) -> Change:
 
 def omissions(step: Step) -> Iterator[Change]:
     """A step that is left out passes one of its operands on."""
-    backward = bool(step.origin and step.origin.backward)
+    backward = step.is_backward
     if not backward:
         yield Change("missing-step", "{} were 0", after(np.zeros_like))
     for at, operand in enumerate(step.operands):

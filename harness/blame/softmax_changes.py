@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..budgets.softmax_steps import SoftmaxSteps, peak, same
+from ..core.arrays import row_sums
 from ..core.dtypes import FORMATS, Array, Format
-from ..core.program import row_sums
+from ..core.program import same
+from ..core.softmax_steps import SoftmaxSteps, peak
 from .changes import HALVES, SHORT_SUM, Function, after, block_edges
 
 LOG2_E = math.log2(math.e)

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..budgets.softmax_steps import SoftmaxSteps, peak, same
+from ..core.arrays import row_sums
 from ..core.dtypes import FORMATS, Array, Format
-from ..core.program import Evaluate, Kind, Step, row_sums
+from ..core.program import Evaluate, Kind, Step, same
+from ..core.softmax_steps import SoftmaxSteps, peak
 from . import changes, softmax_changes
 from .changes import HALVES, Change, Edit, after
 from .observation import Observation, Site, Suspect

@@ -6,12 +6,12 @@ import numpy as np
 
 from ..core.dtypes import Array, Floats
 from ..core.program import Kind
+from ..core.softmax_steps import SOUND
 from ..oracle.number import Index, Number
 from .bounded import EXACT, Bounded, Claim
 from .budget import Budget, row_sum
 from .logits import Logits
 from .recording import Rule, on_rows, recorded
-from .softmax_steps import SOUND
 
 
 def _step(logits: Logits, claim: Claim) -> Bounded:

@@ -7,13 +7,13 @@ import numpy as np
 
 from ..core.dtypes import Array, Floats
 from ..core.program import Kind
+from ..core.softmax_steps import SOUND
 from ..oracle.number import Number
 from . import backward, moves
 from .bounded import Bounded, Claim
 from .budget import WORST_PROBABILITY
 from .logits import Logits
 from .recording import on_rows, recorded
-from .softmax_steps import SOUND
 
 # A logsumexp near 0 is the difference of two terms; its own arithmetic amplifies them this much.
 CANCELLING = 64.0

@@ -6,7 +6,11 @@ from typing import Self
 
 import numpy as np
 
+from ..core.arrays import AnyArray, namespace
 from ..core.dtypes import OPERANDS, Floats, Format, Levels
+
+# Hopper's matrix units add up float8 products 32 at a time, and cut the total to about 14 bits.
+FLOAT8_CHUNK, FLOAT8_SUM_UNIT = 32, 2.0**-14
 
 
 def underflow_allowance(format: Format) -> float:
@@ -27,6 +31,9 @@ class Precision:
     accuracy: float = 0.0  # by which the kernel is approximate on purpose
     logarithm: bool | None = False  # whether the output is one, if that is known
     cancels: bool = False  # an output may be far smaller than what its softmax brings to it
+    float8_inputs: bool = (
+        False  # they count as float32, but a matrix unit may take them as they are
+    )
 
     @classmethod
     def of(
@@ -40,7 +47,8 @@ class Precision:
         inputs = inputs.accumulator if inputs.is_a_byte else output
         steps = inputs.accumulator if inside else inputs
         operands = OPERANDS.get(inside or "")
-        return cls(inputs, steps, inputs.accumulator, output, grade, operands, accuracy or 0.0)
+        precision = cls(inputs, steps, inputs.accumulator, output, grade, operands, accuracy or 0.0)
+        return replace(precision, float8_inputs=True) if output.is_a_byte else precision
 
     def returning(self, returned: Format) -> Self:
         """A result that comes back as wide as the steps are is held to their width."""
@@ -50,16 +58,25 @@ class Precision:
             replace(self, output=returned) if returned.is_a_byte or self.output.is_a_byte else self
         )
 
+    def with_overflows(self, got: AnyArray, true: AnyArray) -> AnyArray:
+        """Past its range, a cast to float8 gives NaN or the largest value, in place of inf."""
+        if not self.output.is_a_byte:
+            return got
+        xp, largest = namespace(true), self.output.largest
+        beyond = (abs(true) > largest) & (xp.isnan(got) | (abs(got) == largest))
+        return xp.where(beyond & ~(got * true < 0), true * math.inf, got)
+
     @property
     def cuts_to_float8(self) -> bool:
         return bool(self.operands and self.operands.is_a_byte)
 
-    def promised(self, true: Floats) -> Floats:
+    def promised(self, true: AnyArray) -> AnyArray:
         """What --accuracy allows each result, beyond rounding."""
-        sizes = np.abs(np.nan_to_num(true, posinf=0, neginf=0))
+        xp = namespace(true)
+        sizes = abs(xp.nan_to_num(true, posinf=0, neginf=0))
         if self.logarithm is None and not ((true >= 0) & (true <= 1)).all():  # no probabilities
-            sizes = np.maximum(sizes, 1)
-        return self.accuracy * (np.ones_like(sizes) if self.logarithm else sizes)
+            sizes = sizes.clip(min=1)
+        return self.accuracy * (xp.ones_like(sizes) if self.logarithm else sizes)
 
     def operand_floor(self, sizes: Floats) -> float:
         """What float8 loses of an operand that is scaled, by a power of two, to fill its range."""

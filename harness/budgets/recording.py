@@ -85,5 +85,5 @@ def moved(x: Step, move: Callable[..., Any], back: Any = None) -> Step:
 def taken(x: Step, labels: Any) -> Step:
     columns = program.given(np.broadcast_to(labels, x.shape[:-1])[..., None])
     pick = functools.partial(np.take_along_axis, axis=-1)
-    step = Step("take", Kind.MOVE, pick, [x, columns], columns.shape, x.dtype, by_rows=True)
+    step = Step("take", Kind.MOVE, pick, [x, columns], columns.shape, x.dtype, across=(-1,))
     return program.reshaped(step, x.shape[:-1])

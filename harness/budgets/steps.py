@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..core.arrays import row_sums
 from ..core.dtypes import Array, Floats
 from ..core.errors import UsageError
-from ..core.program import Kind, matrix_product, row_sums
+from ..core.program import Kind, matrix_product
 from ..oracle.number import Number
 from . import bounded, moves
-from .precision import underflow_allowance
+from .precision import FLOAT8_CHUNK, FLOAT8_SUM_UNIT, underflow_allowance
 from .recording import DTYPE, on_rows, pointwise, recorded
 
 if TYPE_CHECKING:
@@ -128,7 +129,7 @@ def _row_sum(x: Bounded) -> Bounded:
     )
 
 
-@recorded(lambda a, b: matrix_product(np.matmul, a, b, DTYPE))
+@recorded(lambda a, b: matrix_product(a, b, DTYPE))
 def matmul(a: Bounded, b: Bounded) -> Bounded:
     if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
         raise UsageError(f"@ takes matrices that fit together, not {a.shape} and {b.shape}.")
@@ -143,6 +144,8 @@ def matmul(a: Bounded, b: Bounded) -> Bounded:
     )
     error = (left_size + left_slack) @ right_slack + left_slack @ right_size
     error += terms * (2 * precision.sums.unit * whole + precision.sum_floor)
+    if precision.float8_inputs and a.error is b.error is bounded.EXACT:
+        error += np.ceil(terms / FLOAT8_CHUNK) * 2 * FLOAT8_SUM_UNIT * whole
     error += 2 * precision.work_unit * np.abs(value.rough) + precision.floor
     bad = np.asarray(left_bad.any(axis=-1, keepdims=True) | right_bad.any(axis=-2, keepdims=True))
     if bad.any():

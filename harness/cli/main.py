@@ -41,6 +41,8 @@ _OPTIONS = (
         "out": Option(FILES, TEXT, "DIR", f"The report's folder.  [default: {DEFAULT_OUT}]"),
         "junit": Option(FILES, TEXT, "FILE", "Also write JUnit XML."),
         "text": Option(WHAT, TEXT, "TEXT", "What hf:NAME reads.  [default: the Zen of Python]"),
+        "against": Option(WHAT, TEXT, "MODEL", "The trusted model that this one is a port of."),
+        "attention": Option(WHAT, TEXT, "NAME", "The attn_implementation of hf:NAME."),
         "json": Option(FILES, SWITCH, None, "Print one line of JSON for each cell, as it ends."),
         "target": Option(FILES, TEXT, "TARGET", "Run this in place of the saved target."),
     }
@@ -159,11 +161,13 @@ def _compare(targets: Targets = None, **options: Any) -> int:
 _SCAN_HELPS = {
     "dtype": "float64, float32, float16 or bfloat16.  [default: the model's own]",
     "grad": "Also judge the backward pass.",
+    "device": "Where hf:NAME runs, such as cuda.",
     "timeout": "The longest that loading, or one scan, may take.  [default: 10m]",
 }
+_SCAN = ("against", "text", "attention", "out", "junit", "json")
 
 
-@_command("scan", *_SCAN_HELPS, "text", "out", "junit", "json", helps=_SCAN_HELPS)
+@_command("scan", *_SCAN_HELPS, *_SCAN, helps=_SCAN_HELPS)
 def _scan(
     model: Annotated[
         str,
@@ -174,7 +178,7 @@ def _scan(
     ],
     **options: Any,
 ) -> int:
-    """Run a PyTorch model once, and judge every softmax in it."""
+    """Run a PyTorch model, and judge its output, its layers and every softmax in it."""
     from .scan_command import scan
 
     return scan(model, options, DEFAULT_OUT)

@@ -89,13 +89,6 @@ class Format:
                 values = np.where(np.isinf(values), values, np.clip(values, -bound, bound))
             return self.round(values) if self.top else values.astype(self.dtype)
 
-    def with_overflows(self, got: Array, true: Array) -> Array:
-        """Past its range, a cast to float8 gives NaN or the largest value, in place of inf."""
-        if not self.is_a_byte:
-            return got
-        beyond = (np.abs(true) > self.largest) & (np.isnan(got) | (np.abs(got) == self.largest))
-        return np.where(beyond & ~(got * true < 0), np.copysign(np.inf, true), got)
-
     def at_most(self, bound: float) -> float:
         """The greatest finite value that does not exceed a positive bound."""
         step = max(math.ldexp(self.unit, math.frexp(min(bound, self.largest))[1]), self.smallest)

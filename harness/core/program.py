@@ -1,20 +1,26 @@
-"""A computation as a list of steps on NumPy arrays, which can be run again in any arithmetic.
+"""A computation as a list of steps, which can be run again in any arithmetic.
 
-Recorders make programs of PyTorch, JAX and formula code. A program knows nothing of where it came
-from, and no step changes its operands.
+A program of PyTorch code holds tensors, on their own device. One of JAX or formula code holds
+NumPy's arrays. No step changes its operands.
 """
 
+import contextlib
 import enum
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from .dtypes import FORMATS, USUAL_DTYPES, Array, floats_as
+from . import arrays
+from .arrays import AnyArray, as_array, as_float64, as_tensor, floats_in, namespace
+from .dtypes import FORMATS, USUAL_DTYPES, Array, Format
 from .origins import Origin
 from .signatures import Shape
 
@@ -48,7 +54,11 @@ class Step:
     shape: Shape
     dtype: str  # as the code was written
     terms: int = 1  # that it adds up for each value
-    by_rows: bool = False  # `function` also takes any rows of its operands, as tables
+    # The axes, from the end, along which a value depends on other positions. None if unknown.
+    across: tuple[int, ...] | None = None
+    detail: Any = None  # a permutation's order, a slice's selection or a join's axis
+    operator: str = ""  # of PyTorch, if its function takes only tensors
+    in_tf32: bool = False  # the library that ran it was allowed to cut its operands to that
     origin: Origin | None = None
     argument: int | None = None  # its place in the call
     varies: bool = False  # it depends on floats that a kernel holds in its own dtype
@@ -65,36 +75,62 @@ class Step:
     def holds_floats(self) -> bool:
         return "float" in self.dtype or "complex" in self.dtype
 
+    @property
+    def format(self) -> Format | None:
+        """None unless it holds real floats."""
+        return FORMATS.get(self.dtype)
 
-def given(array: Array, varies: bool = False, argument: int | None = None) -> Step:
-    dtype, varies = array.dtype.type.__name__, varies and array.dtype.kind not in "iub"
-    return Step(
-        "given", Kind.GIVEN, lambda: array, (), array.shape, dtype, argument=argument, varies=varies
-    )
+    @property
+    def is_backward(self) -> bool:
+        return bool(self.origin and self.origin.backward)
+
+    @cached_property
+    def holds_zeros_and_ones(self) -> bool:
+        """Of a step that is given."""
+        return zeros_and_ones(self.function())
+
+
+def zeros_and_ones(x: AnyArray) -> bool:
+    first = x[(slice(1),) * x.ndim]  # which as a rule settles it
+    return all(bool(((each == 0) | (each == 1)).all()) for each in (first, x))
+
+
+def given(x: AnyArray, varies: bool = False, argument: int | None = None) -> Step:
+    dtype = x.dtype.type.__name__ if namespace(x) is np else str(x.dtype).removeprefix("torch.")
+    step = Step("given", Kind.GIVEN, lambda: x, (), tuple(x.shape), dtype, argument=argument)
+    step.varies = varies and step.holds_floats
+    return step
+
+
+def same(x: AnyArray) -> AnyArray:
+    return x
 
 
 def pointwise(
     name: str, kind: Kind, function: Callable[..., Any], operands: Sequence[Step], dtype: str
 ) -> Step:
     shape = np.broadcast_shapes(*(each.shape for each in operands))
-    return Step(name, kind, function, operands, shape, dtype, by_rows=True)
+    return Step(name, kind, function, operands, shape, dtype, across=())
 
 
 def reshaped(x: Step, shape: Sequence[int]) -> Step:
     shape = tuple(shape)
     if shape == x.shape:
         return x
-    same_rows = shape[-1:] == x.shape[-1:]
-    return Step("reshape", Kind.VIEW, lambda a: a.reshape(shape), [x], shape, x.dtype, 1, same_rows)
+    return Step("reshape", Kind.VIEW, lambda a: a.reshape(shape), [x], shape, x.dtype)
 
 
 def broadcast(x: Step, shape: Shape) -> Step:
     if x.shape == shape:
         return x
-    return Step("expand", Kind.VIEW, lambda a: np.broadcast_to(a, shape), [x], shape, x.dtype)
+
+    def expand(a: AnyArray) -> AnyArray:
+        return namespace(a).broadcast_to(a, shape)
+
+    return Step("expand", Kind.VIEW, expand, [x], shape, x.dtype, across=())
 
 
-def cast(x: Step, dtype: str, convert: Callable[[Array], Array]) -> Step:
+def cast(x: Step, dtype: str, convert: Callable[[AnyArray], AnyArray]) -> Step:
     """A wider float changes nothing, and a narrower one rounds.
 
     A cast to integers or to float8 is meant, so `convert` carries it out.
@@ -105,14 +141,12 @@ def cast(x: Step, dtype: str, convert: Callable[[Array], Array]) -> Step:
         widens = FORMATS[dtype].precision > max(
             FORMATS[x.dtype].precision, FORMATS["float16"].precision
         )
-        return x if widens else pointwise("cast", Kind.ARITHMETIC, np.copy, [x], dtype)
+        return x if widens else pointwise("cast", Kind.ARITHMETIC, same, [x], dtype)
     if dtype in USUAL_DTYPES:
         kind = Kind.MOVE if x.holds_floats else Kind.ARITHMETIC
-        return pointwise("cast", kind, lambda a: a.real.astype(np.float64), [x], dtype)
+        return pointwise("cast", kind, lambda a: as_float64(a.real), [x], dtype)
     jumps = x.holds_floats and dtype != "bool" and "complex" not in dtype
-    function = (
-        (lambda a: a + 0j) if "complex" in dtype else lambda a: floats_as(convert(a), np.float64)
-    )
+    function = (lambda a: a + 0j) if "complex" in dtype else convert
     return pointwise(f"to {dtype}", Kind.CHOICE if jumps else Kind.MOVE, function, [x], dtype)
 
 
@@ -120,13 +154,31 @@ def permuted(x: Step, order: Sequence[int]) -> Step:
     if list(order) == sorted(order):
         return x
     shape = tuple(x.shape[axis] for axis in order)
-    return Step("permute", Kind.VIEW, lambda a: a.transpose(order), [x], shape, x.dtype)
+    function = functools.partial(arrays.permuted, order=order)
+    return Step("permute", Kind.VIEW, function, [x], shape, x.dtype, detail=tuple(order))
 
 
-def matrix_product(function: Callable[..., Any], a: Step, b: Step, dtype: str) -> Step:
+def transposed(x: Step, first: int = -2, second: int = -1) -> Step:
+    order = list(range(len(x.shape)))
+    order[first], order[second] = order[second], order[first]
+    return permuted(x, order)
+
+
+def joined(parts: Sequence[Step], axis: int, dtype: str) -> Step:
+    shape = list(parts[0].shape)
+    shape[axis] = sum(each.shape[axis] for each in parts)
+
+    def join(*given: AnyArray) -> AnyArray:
+        return namespace(given[0]).concat(given, axis=axis)
+
+    return Step("join", Kind.MOVE, join, parts, tuple(shape), dtype, detail=axis % len(shape))
+
+
+def matrix_product(
+    a: Step, b: Step, dtype: str, function: Callable[..., Any] = operator.matmul
+) -> Step:
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    by_rows = shape[:-1] == a.shape[:-1]
-    return Step("matmul", Kind.PRODUCT, function, [a, b], shape, dtype, a.shape[-1], by_rows)
+    return Step("matmul", Kind.PRODUCT, function, [a, b], shape, dtype, a.shape[-1], across=())
 
 
 def along(
@@ -149,14 +201,10 @@ def along(
     ]
     terms = tables[0].shape[-1]
     step = Step(
-        name, kind, function, tables, (*leading, 1 if reduces else terms), dtype, terms, True
+        name, kind, function, tables, (*leading, 1 if reduces else terms), dtype, terms, (-1,)
     )
     unfolded = reshaped(step, [*leading, *(1 if reduces else full[axis] for axis in axes)])
     return permuted(unfolded, sorted(range(len(order)), key=order.__getitem__))
-
-
-def row_sums(x: Array) -> Array:
-    return np.asarray(x.sum(axis=-1, keepdims=True))
 
 
 def stamp(step: Step, origin: Origin) -> None:
@@ -168,10 +216,10 @@ def stamp(step: Step, origin: Origin) -> None:
 
 
 # Makes a step's array from its operands'. This is where an arithmetic has its say.
-Evaluate = Callable[[Step, Sequence[Array]], Any]
+Evaluate = Callable[[Step, Sequence[AnyArray]], Any]
 
 
-def exactly(step: Step, operands: Sequence[Array]) -> Any:
+def exactly(step: Step, operands: Sequence[AnyArray]) -> Any:
     return step.function(*operands)
 
 
@@ -197,27 +245,58 @@ class Program:
     def has(self, *kinds: Kind) -> bool:
         return any(step.kind in kinds for step in self.steps)
 
-    def run(self, evaluate: Evaluate = exactly, dtype: Any = np.float64) -> list[Array]:
-        """The outputs, with every float in this dtype. Use under `np.errstate(all="ignore")`."""
-        arrays: dict[Step, Array] = {}
+    def run(self, evaluate: Evaluate = exactly, dtype: str = "float64") -> list[AnyArray]:
+        """The outputs, with every float in this dtype. Use under `plain_arithmetic`."""
+        values: dict[Step, AnyArray] = {}
         for step in self.steps:
             if step.kind in (Kind.GIVEN, Kind.VIEW):
-                result = step.function(*(arrays[each] for each in step.operands))
+                values[step] = step.function(*(values[each] for each in step.operands))
             else:
                 for each in step.operands:
-                    arrays[each] = floats_as(arrays[each], dtype)
-                result = evaluate(step, [arrays[each] for each in step.operands])
-            arrays[step] = np.asarray(result)
+                    values[each] = floats_in(values[each], dtype)
+                values[step] = evaluate(step, [values[each] for each in step.operands])
             for each in step.operands:
                 if self._last_reader[each] is step:
-                    arrays.pop(each, None)
-        return [floats_as(arrays[each], dtype) for each in self.outputs]
+                    values.pop(each, None)
+        return [floats_in(values[each], dtype) for each in self.outputs]
+
+    def changed(self, change: Callable[[Step, Step], Step]) -> "Program":
+        """A copy. `change` gets each step and its copy, and returns what is to stand there."""
+        copies: dict[Step, Step] = {}
+        for step in self.steps:
+            copies[step] = change(step, replace(step, operands=[copies[x] for x in step.operands]))
+        return Program([copies[each] for each in self.outputs])
+
+    def in_numpy(self) -> "Program":
+        """The same steps, on the host, for code that knows only NumPy."""
+
+        def on_arrays(original: Step, step: Step) -> Step:
+            function = step.function
+            if step.kind is Kind.GIVEN:
+                step.function = functools.cache(lambda: as_array(function()))
+            elif step.operator:
+                step.function = lambda *given: as_array(function(*map(as_tensor, given)))
+            return step
+
+        return self.changed(on_arrays)
+
+
+@contextlib.contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """With no warnings, no autocast and no autograd, whatever the caller has turned on."""
+    torch = sys.modules.get("torch")
+    with np.errstate(all="ignore"):
+        if torch is None:
+            yield
+            return
+        with torch._C._DisableAutocast(), torch.no_grad():
+            yield
 
 
 @dataclass(frozen=True)
 class Opaque:
-    """Code that can only be called. It takes these arguments with floats of any one dtype."""
+    """Code that can only be called. It takes these arrays with floats of any one dtype."""
 
-    call: Callable[[Sequence[Any], str], list[Array]]  # from arguments and a dtype
-    arguments: Sequence[Any]
+    call: Callable[[Sequence[Array], str], list[Array]]  # from the arrays and a dtype
+    arguments: Sequence[Array]
     true: list[Array]  # what it gives for them in float64

@@ -27,7 +27,8 @@ KINDS = (
 REALISTIC = 200.0  # no realistic logit is larger; GPT-2's reach −165
 REALISTIC_COTANGENT = 2.0**18  # a few units, times the usual loss scale of 2**16
 SCAN = "scan"  # in the place of an op, for a whole model
-SITE_LIMIT = 0.05  # of its result is the error at which a site fails
+SITE_LIMIT = 0.05  # of its result is the error at which a site or a layer fails
+OUTPUT_LIMIT = 0.2  # likewise a whole model, in which sound layers' errors add up to 4%
 VALUES = "values"  # the family of the three kinds of wrong value
 # A few bytes of run lengths in a damaged file must not be able to exhaust memory.
 LARGEST_STORED = 2**25
@@ -241,6 +242,46 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """One module of a model: its result against a wider one from the same inputs."""
+
+    module: str
+    error: float  # the mean over rows, each as a share of its own size; of its worst call
+    verdict: Verdict = "pass"
+    cause: str | None = None
+    line: str = ""  # of the step to blame
+    step: str = ""
+    symptom: str = ""
+
+
+@dataclass(frozen=True)
+class ModelOutput:
+    """What a whole model returns, against its wide run. The later figures are of logits."""
+
+    error: float  # as a layer's
+    divergence: float = math.nan  # Kullback-Leibler, for each token
+    top_agreement: float = math.nan
+    loss: float = math.nan
+    true_loss: float = math.nan
+
+    @property
+    def harm(self) -> float:
+        """As a share of the limit. Logits are judged by their distribution, and not their size."""
+        if math.isnan(self.divergence):
+            return self.error / OUTPUT_LIMIT
+        return self.divergence / math.log1p(SITE_LIMIT)
+
+
+@dataclass(frozen=True)
+class Fix:
+    """Modules to keep in float32, and the model's output with that done."""
+
+    modules: tuple[str, ...]
+    code: str
+    output: ModelOutput
+
+
+@dataclass(frozen=True)
 class Timing:
     """Of one call on random normal values. Its rivals share its op, dtype and shape."""
 
@@ -279,7 +320,12 @@ class Cell:
     realistic_error: float | None = None  # the largest absolute error on realistic logits
     recorded: Known | None = None  # its new entry, in a run that updates a baseline
     sites: tuple[Site, ...] = ()  # if its op is SCAN
+    layers: tuple[Layer, ...] = ()
+    output: ModelOutput | None = None
+    fix: Fix | None = None
     text: str | None = None  # that a scan gave its model
+    against: str | None = None  # the target that it was held to
+    attention: str | None = None  # transformers' attn_implementation
     gated: bool = False  # it was run with a baseline
     timing: Timing | None = None  # in a comparison
     baseline_untested: bool = False  # some of the old entries' reproducers could not be run

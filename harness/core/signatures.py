@@ -33,6 +33,8 @@ class Signature:
     literals: Mapping[int, str] = field(default_factory=dict)
     integer_outputs: tuple[str, ...] = ()  # such as a router's experts
     weights: tuple[str, ...] = ()  # a module's parameters, if it is differentiated by those
+    # If its results are nested: the keys of the dictionaries among them, in the outputs' order.
+    result_keys: tuple[Any, ...] | None = None
 
     def __hash__(self) -> int:
         return hash(self.name)

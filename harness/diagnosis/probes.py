@@ -168,4 +168,4 @@ def observed(space: Space, trial: Trial) -> Observation | None:
     formats = [FORMATS.get(each.dtype.name) for each in trial.outcome.values]
     tables = trial.measure.got, trial.measure.true, trial.measure.budget
     got, true, budget = (each.ravel() for each in tables)
-    return Observation(record, formats, got, true, budget, trial.wrong)
+    return Observation(record.in_numpy(), formats, got, true, budget, trial.wrong)

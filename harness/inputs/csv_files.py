@@ -3,7 +3,7 @@
 import array
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -91,7 +91,7 @@ def _read(file: Path) -> tuple[Array, list[str]]:
     return logits, [*map(table.title, table.other_columns), *lines_skipped]
 
 
-def _trimmed(line: Sequence[str]) -> list[str]:
+def _trimmed(line: Iterable[str]) -> list[str]:
     cells = [cell.strip() for cell in line]
     while cells and not cells[-1]:
         cells.pop()

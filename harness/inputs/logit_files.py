@@ -14,10 +14,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from ..core.arrays import as_array
 from ..core.dtypes import Array, is_float
 from ..core.errors import UsageError, describe, require
 from ..core.settings import LONGEST_ROW
-from ..implementations.outputs import as_array
 from .csv_files import read_table
 
 SAFETENSORS_FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}

@@ -15,7 +15,7 @@ def for_outputs(precision: Precision, record: Program | Opaque) -> list[Precisio
     if not precision.accuracy:
         return [precision] * len(record.outputs)
     logarithms: set[Step] = set()  # and sums of them, as a loss is
-    for step in (each for each in record.steps if not (each.origin and each.origin.backward)):
+    for step in (each for each in record.steps if not each.is_backward):
         linear = step.kind in EXACT_KINDS or step.name in _LINEAR
         if step.name in _LOGARITHMS or (linear and not logarithms.isdisjoint(step.operands)):
             logarithms.add(step)
@@ -36,4 +36,4 @@ def for_steps(precision: Precision, record: Program | Opaque) -> Precision:
 
 def _may_cancel(step: Step) -> bool:
     weighted_sum = step.kind is Kind.SUM and step.operands[0].name == "mul"
-    return weighted_sum or step.kind is Kind.PRODUCT or bool(step.origin and step.origin.backward)
+    return weighted_sum or step.kind is Kind.PRODUCT or step.is_backward

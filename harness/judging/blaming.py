@@ -1,97 +1,89 @@
-"""The cause of a failure of `assert_close`, from the results at hand."""
+"""The cause of a failure of `assert_close`, from the rows around its worst value."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from ..blame.matching import blamed_on_one_input
 from ..blame.observation import Observation, Suspect
-from ..budgets.precision import Precision
-from ..core.dtypes import FORMATS, Array
-from ..core.errors import UsageError
-from ..core.naming import dtype_name
-from ..core.program import Program
-from ..references.noise import noise_of
-from ..references.reference import Reference
+from ..core import cutting
+from ..core.arrays import as_array
+from ..core.dtypes import TF32
+from ..core.program import Kind, Program, plain_arithmetic
+from ..noise.pieces import Piece
 from ..references.reference_ops import work_of
-from .approximate import for_outputs
+from .comparison import Comparison
 from .mismatch import Mismatch
-from .noise_test import SCREENING, judged
+from .noise_test import SCREENING, judged, noise_of
 
 # Values that the reference computes. A larger call is cut down, and one that can't be has no cause.
 SMALL, LARGEST = 2**14, 2**21
 
 
-def blamed(
-    reference: Reference,
-    arguments: Sequence[Any],
-    names: Sequence[str],
-    program: Program,
-    got: Mapping[int, Array],
-    mismatches: Mapping[int, Mismatch],
-    precision: Precision,
-) -> Suspect | None:
-    """The kernel's results and their mismatches go by their places among the reference's."""
+def explanation(comparison: Comparison, mismatches: Mapping[int, Mismatch]) -> list[str]:
+    """The lines under a failure: its cause and remedy, and the keyword that would accept it."""
+    lines: list[str] = []
+    if not isinstance(comparison.record, Program):
+        return lines
+    # Whatever becomes of the diagnosis, the failure stands.
+    with plain_arithmetic(), contextlib.suppress(Exception):
+        piece = _around_the_worst(comparison, mismatches)
+        if max(work_of(piece.program), *(step.size for step in piece.program.steps)) > LARGEST:
+            return lines
+        if keyword := _accepting(comparison, piece):
+            lines.append(f"its worst rows pass with: {keyword}")
+        if suspect := _blamed(comparison, piece):
+            words = suspect.in_words()
+            lines.insert(0, f"likely cause: {words['cause']}. {words['mistake']}")
+            lines.insert(1, f"to fix it: {words['remedy']}")
+    return lines
+
+
+def _around_the_worst(comparison: Comparison, mismatches: Mapping[int, Mismatch]) -> Piece:
+    """As few rows as it takes to be small. Other results are kept if they have the same rows."""
     at, mismatch = next((at, each) for at, each in mismatches.items() if each.failed)
-    index = list(mismatch.worst.index)
-    for axis in range(len(index) - 1):
-        length = mismatch.shape[axis]
-        count = max(1, length * SMALL // work_of(program))
+    piece = comparison.whole()
+    for axis, length in enumerate(piece.steps[at].shape[:-1]):
+        count = max(1, length * SMALL // work_of(piece.program))
         if count >= length:
             continue
-        span = slice(start := min(index[axis], length - count), start + count)
-        fewer = [_cut(each, axis, length, span) for each in arguments]
-        results = {place: _cut(each, axis, length, span) for place, each in got.items()}
-        moved = [*index[:axis], index[axis] - start, *index[axis + 1 :]]
-        if part := _same_there(reference, fewer, at, results[at], moved, mismatch.worst.true):
-            arguments, program, index = fewer, part, moved
-            got = {
-                p: each
-                for p, each in results.items()
-                if each.shape == part.outputs[p].shape != got[p].shape
-            }
-    if work_of(program) > LARGEST or any(map(np.iscomplexobj, got.values())):
+        start = min(mismatch.worst.index[axis], length - count)
+        steps = {p: x for p, x in piece.steps.items() if x.shape[axis : axis + 1] == (length,)}
+        rows = [cutting.along(x.shape, axis, range(start, start + count)) for x in steps.values()]
+        piece = Piece(steps, {place: piece.selections[place] for place in steps}).cut(rows)
+    return piece
+
+
+def _accepting(comparison: Comparison, piece: Piece) -> str | None:
+    precision = comparison.precision
+    looser = {}
+    if piece.program.has(Kind.PRODUCT) and precision.steps.name == "float32":
+        looser['inside="tf32"'] = replace(precision, operands=TF32)
+    if piece.program.has(Kind.SOFTMAX):
+        looser['grade="fused"'] = replace(precision, grade="fused")
+    for keyword, other in looser.items():
+        schedule = replace(comparison.schedule, runs=SCREENING.runs, gives_up_from=2)
+        again = replace(comparison, precision=other, schedule=schedule)
+        if other != precision and not any(x.failed for x in again.mismatches(piece).values()):
+            return keyword
+    return None
+
+
+def _blamed(comparison: Comparison, piece: Piece) -> Suspect | None:
+    program = piece.program.in_numpy()
+    got = [as_array(comparison.values_of(at, piece)) for at in piece.steps]
+    if any(map(np.iscomplexobj, got)):
         return None
-    program = Program([program.outputs[place] for place in got])
-    formats = [FORMATS.get(each.dtype.name) for each in got.values()]
-    precisions = [
-        own.returning(each or precision.inputs)
-        for own, each in zip(for_outputs(precision, program), formats, strict=True)
-    ]
-    outputs = judged(noise_of(program, precision), [*got.values()], precisions, SCREENING).values()
-    tables = (
-        (each.got, each.true, np.where(each.free, np.inf, each.budget + each.promised))
-        for each in outputs
+    precisions = list(map(comparison.precision_of, piece.steps))
+    tests = judged(noise_of(program, comparison.precision), got, precisions, SCREENING)
+    errors = [test.errors() for test in tests]
+    values, true, budget = (
+        np.concatenate([getattr(each, name).ravel() for each in errors])
+        for name in ("got", "true", "budget")
     )
-    values, true, budget = [
-        np.concatenate([*map(np.ravel, each)], dtype=float) for each in zip(*tables, strict=True)
-    ]
-    return blamed_on_one_input(
-        Observation(program, formats, values, true, budget, math.inf), precision.inputs, names
-    )
-
-
-def _cut(x: Any, axis: int, length: int, span: slice) -> Any:
-    has_the_axis = dtype_name(x) and x.shape[axis : axis + 1] == (length,)
-    return x[(slice(None),) * axis + (span,)] if has_the_axis else x
-
-
-def _same_there(
-    reference: Reference,
-    arguments: Sequence[Any],
-    at: int,
-    got: Array,
-    index: list[int],
-    true: float,
-) -> Program | None:
-    """The program for these fewer rows, if they have the true value that they had in the whole."""
-    try:
-        _, program = reference.record(arguments)
-    except UsageError:
-        return None
-    if not isinstance(program, Program) or program.outputs[at].shape != got.shape:
-        return None
-    small = work_of(program) <= 16 * LARGEST
-    return program if not small or np.isclose(program.run()[at][*index], true, 1e-9, 0) else None
+    formats = [comparison.outputs[at].format for at in piece.steps]
+    seen = Observation(program, formats, values, true, budget, math.inf)
+    return blamed_on_one_input(seen, comparison.precision.inputs, comparison.names)

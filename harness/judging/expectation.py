@@ -1,6 +1,5 @@
 """What one piece of a call should return, and how far an output is from it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,6 +8,7 @@ import numpy as np
 
 from ..budgets.bounded import Arithmetic, Claim
 from ..budgets.precision import Precision
+from ..core.arrays import as_table
 from ..core.dtypes import Array, Format, is_float
 from ..inputs.case import Case
 from ..ops.derived import Formula
@@ -18,6 +18,7 @@ from ..oracle.pairs import Pair
 from ..oracle.plain import Plain
 from ..oracle.precise import Precise, precise
 from .approximate import for_outputs, for_steps
+from .errors import Errors, beyond, signed_errors
 
 # NumPy reduces a short last axis slowly, so such rows are laid out column by column.
 SHORT_ROW = 48
@@ -30,15 +31,10 @@ _SUBNORMAL_LIFT = 2.0**200
 
 
 @dataclass(frozen=True)
-class Measure:
-    """Tables with one entry for each output value."""
+class Measure(Errors):
+    """As tables on the host, with what a search's statistics need besides."""
 
-    got: Array
-    true: Array  # NaN in special rows that leave the kernel free
-    error: Array
     ulps: Array
-    used: Array  # the share of the budget, or of the row-shape budget if that is larger
-    budget: Array
     special: Array  # a column: the rows with no finite maximum
     peak: Array  # a column: the largest logit
 
@@ -48,23 +44,11 @@ def widen(array: Array) -> Array:
     return array.astype(np.float64 if is_float(array) else array.dtype, order, copy=False)  # type: ignore[call-overload,no-any-return]
 
 
-def as_table(array: Array) -> Array:
-    """One value for each row makes a column."""
-    return array.reshape(
-        (math.prod(array.shape[:-1]), array.shape[-1]) if array.ndim > 1 else (-1, 1)
-    )
-
-
 def unjudged(values: Array) -> Measure:
     """For an output that has no true value."""
     got = as_table(values).astype(np.float64)
     zeros, column = np.zeros(got.shape), np.zeros((len(got), 1))
-    return Measure(got, zeros, zeros, zeros, zeros, np.full(got.shape, np.inf), column > 0, column)
-
-
-def beyond(errors: Array, allowed: Array | float) -> Array:
-    """What is left of signed errors."""
-    return np.asarray(errors - np.clip(errors, -allowed, allowed))
+    return Measure(got, zeros, zeros, np.full(got.shape, np.inf), zeros, zeros, column > 0, column)
 
 
 def widened(case: Case) -> Case:
@@ -149,8 +133,9 @@ class Expectation:
             return np.where(np.isfinite(self.budget), self.budget, 0) * share
         return None if claim.terms is None else claim.terms.rough * claim.value.epsilon
 
-    def measure(self, got: Array) -> Measure:
-        got = self.format.with_overflows(got, self.true)
+    def measure(self, got: Array, nan_is_wrong: bool = False) -> Measure:
+        """If `nan_is_wrong`, it is so beside any finite true value, whatever the budget."""
+        got = self.precision.with_overflows(got, self.true)
         signed = self.claim.value.miss(got)
         error = np.abs(signed)
         used = error / self.budget
@@ -163,7 +148,9 @@ class Expectation:
         ulps = self._ulps(got, error)
         if self.special.any() or not finite:
             self._settle_nonfinite(got, error, ulps, used)
-        return Measure(got, self.true, error, ulps, used, self.budget, self.special, self.peak)
+        if nan_is_wrong:
+            used[np.isnan(got) & np.isfinite(self.true)] = np.inf
+        return Measure(got, self.true, error, self.budget, used, ulps, self.special, self.peak)
 
     def _ulps(self, got: Array, error: Array) -> Array:
         """Where the tier is in doubt, this is a lower bound."""
@@ -181,8 +168,7 @@ class Expectation:
     def _settle_nonfinite(self, got: Array, error: Array, ulps: Array, used: Array) -> None:
         odd = ~np.isfinite(used) | self.special
         value, true, budget = got[odd], self.true[odd], self.budget[odd]
-        overflowed = np.isinf(value) & (np.sign(value) * true + budget >= self.format.largest)
-        right = overflowed | np.isinf(budget) | (np.isnan(value) & np.isnan(true))
+        right = np.abs(signed_errors(value, true, self.format.largest)) <= budget
         used[odd] = np.where(right, 0, np.inf)
         keeps_error = ~right & np.isfinite(value) & np.isfinite(true)
         error[odd] = np.where(keeps_error, error[odd], used[odd])

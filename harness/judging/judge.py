@@ -11,6 +11,7 @@ from ..budgets.precision import Precision
 from ..core.dtypes import Array, Format, count_runs, format_of, is_float
 from ..core.errors import RefusedError
 from ..core.heap import keep_temporaries_on_the_heap
+from ..core.program import plain_arithmetic
 from ..core.settings import Settings
 from ..inputs.case import Case
 from ..ops.derived import Formula
@@ -65,7 +66,7 @@ class Judge:
             if rows:
                 piece = Case(case.roles, {name: array[rows] for name, array in case.arrays.items()})
                 outputs = [[values[0].reshape(case.rows, -1)[rows]] for values in results]
-            with np.errstate(all="ignore"):
+            with plain_arithmetic():
                 try:
                     measures = self._of_piece(piece, precisions, outputs, depth, vets)
                 except RefusedError:

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..budgets.precision import Precision
+from ..core.arrays import as_array
 from ..core.dtypes import FORMATS, LEVELS, Array, format_of, is_float
 from ..core.errors import UsageError
 from ..core.naming import dtype_name
 from ..core.settings import LONGEST_ROW, parse_settings
 from ..core.signatures import LEADING, Shape
-from ..implementations.outputs import WrongOutputError, as_array, dequantised, read_outputs
+from ..implementations.outputs import WrongOutputError, dequantised, read_outputs
 from ..inputs.case import Case
 from ..ops import check_grade, op_named
 from ..ops.op import Op

@@ -1,14 +1,18 @@
 """How one result differs from its reference: the worst value, and the pattern of the rest."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..budgets.precision import Precision
+from ..core.arrays import AnyArray, as_array, namespace, numbers, possibly, row_maxima
+from ..core.cutting import Selection
 from ..core.dtypes import Array
 from ..core.signatures import Shape
-from .noise_test import Choices, Values
+from .errors import Errors
+from .noise_test import LARGEST, FloatTest, IntegerTest
 
 # A row that is off by this share of its size, and passes, shows that its noise hides anything.
 BLIND_SHARE = 0.25
@@ -19,7 +23,7 @@ MOST_LISTED = 4  # positions along an axis
 
 
 @dataclass(frozen=True)
-class _Value:
+class WorstValue:
     used: float = -1.0
     index: tuple[int, ...] = ()
     got: float = math.nan
@@ -28,17 +32,15 @@ class _Value:
 
 
 class Mismatch:
-    """One result, as its pieces come in."""
+    """One result, as its pieces come in. Of each, only a few numbers leave its device."""
 
-    def __init__(self, name: str, shape: Shape, precision: Precision) -> None:
-        self.name, self.shape = name, shape
-        self.dtype = (precision.operands or precision.steps).name
-        self.size = math.prod(shape)
-        self.explains = "and the accuracy explain" if precision.accuracy else "explains"
-        self.wrong = self.free = self.hidden = 0  # counts of values
-        self.worst = _Value()
+    def __init__(self, name: str, shape: Shape, precision: Precision, dtype: str) -> None:
+        """`dtype` is that whose rounding may explain an error."""
+        self.name, self.shape, self.dtype, self.accuracy = name, shape, dtype, precision.accuracy
+        self.size = self.wrong = self.free = self.hidden = 0  # counts of values
+        self.worst = WorstValue()
         self.integers = False
-        self.is_zero = self.size > 0  # so far, no true value stands out from its noise
+        self.is_zero = True  # so far, no true value stands out from its noise
         self.positions = [np.zeros(length, bool) for length in shape]  # that hold a wrong value
         self.factors: list[tuple[float, float] | None] = []  # of each piece, with its limit
 
@@ -60,52 +62,74 @@ class Mismatch:
     def is_blind(self) -> bool:
         return self.is_zero or 2 * self.untested > self.size
 
-    def add(self, values: Values, span: range | None) -> None:
-        """`span` is the rows that this piece holds, if it is not the whole."""
-        if not values.true.size:
-            return
-        self.integers, used = isinstance(values, Choices), values.used
-        self.free += int(np.count_nonzero(values.free))
-        self.hidden += int(
-            np.count_nonzero(values.unbounded & (np.abs(values.error) > values.floor))
+    def add(self, errors: Errors, selection: Selection, test: FloatTest | None = None) -> None:
+        """Of the selected positions. With no `test`, the budgets were derived."""
+        sizes = test.size if test else np.abs(np.nan_to_num(errors.true, posinf=0, neginf=0))
+        self.integers = isinstance(test, IntegerTest)
+        self.size += math.prod(sizes.shape)
+        fits = test.fits if test else errors.used.max() <= 1
+        # Each mark takes a pass over the values, so only those that can be set are worked out.
+        marks = {}
+        if not fits:
+            marks["wrong"] = errors.used > 1
+        if test is None or test.free is not None:
+            marks["free"] = errors.budget == math.inf
+        if fits and not self.integers and (test is None or test.runs):
+            marks["hidden"] = _hidden(errors, sizes, (test.floor if test else errors.budget).min())
+        if self.is_zero:
+            marks["telling"] = sizes > ZERO_SHARE * errors.budget
+        totals = numbers(*map(namespace(sizes).count_nonzero, marks.values()))
+        counts = Counter(dict(zip(marks, map(int, totals), strict=True)))
+        self.wrong += counts["wrong"]
+        self.free += counts["free"]
+        self.hidden += counts["hidden"]
+        self.is_zero &= not (self.integers or counts["free"] or counts["telling"])
+        if not fits:
+            self._locate(errors, marks["wrong"], selection)
+        self.factors.append(self._factor(errors, test) if test and not fits else None)
+
+    def _locate(self, errors: Errors, wrong: AnyArray, selection: Selection) -> None:
+        xp, shape = namespace(wrong), tuple(wrong.shape)
+        own = [some or range(n) for n, some in zip(shape, (*selection, None), strict=False)]
+        for axis, marks in enumerate(self.positions):
+            along = xp.moveaxis(wrong, axis, 0).reshape(shape[axis], -1).any(1)
+            marks[list(own[axis])] |= as_array(along)
+        at = tuple(map(int, np.unravel_index(int(errors.used.argmax()), shape)))
+        used, *values = numbers(
+            *(x[at] for x in (errors.used, errors.got, errors.true, errors.budget))
         )
-        self.is_zero &= (
-            not self.integers
-            and not self.free
-            and not (values.size > ZERO_SHARE * values.budget).any()
+        if used > self.worst.used:
+            index = tuple(positions[each] for positions, each in zip(own, at, strict=True))
+            self.worst = WorstValue(used, index[: len(self.shape)], *values)
+
+    def _factor(self, errors: Errors, test: FloatTest) -> tuple[float, float] | None:
+        """The common factor less 1, and its limit, if the values would pass without it."""
+        xp = namespace(errors.true)
+        true, off = (
+            xp.nan_to_num(x / errors.budget) for x in (test.finite, errors.got - test.finite)
         )
-        wrong = np.asarray(used > 1)
-        if not wrong.any() and values.factor_used <= 1:
-            self.factors.append(None)
-            self.hidden += _hidden(values) if values.runs and not self.integers else 0
-            return
-        start = span.start * self.shape[-1] if span else 0
-        places = np.flatnonzero(wrong)
-        self.wrong += len(places)
-        for marks, along in zip(
-            self.positions, np.unravel_index(places + start, self.shape or (1,)), strict=False
-        ):
-            marks[along] = True
-        at = int(used.argmax())
-        if used.flat[at] > self.worst.used:
-            index = tuple(map(int, np.unravel_index(at + start, self.shape)))
-            tables = (values.got, values.true, np.asarray(values.budget + values.promised))
-            self.worst = _Value(
-                float(used.flat[at]), index, *(float(each.flat[at]) for each in tables)
-            )
-        self.factors.append(_explaining_factor(values))
+        factor = (off * true).sum() / (true * true).sum()
+        rest = abs(off - factor * true) / abs(1 + factor).clip(min=1)
+        factor, most = numbers(factor, rest.max())
+        if test.share > 1 and not (most <= 1 and abs(factor) > test.factor_limit):
+            return None
+        return factor, test.factor_limit + self.accuracy
 
     def failure(self) -> str:
         worst = self.worst
         place = f"{self.name}[{', '.join(map(str, worst.index))}]".removesuffix("[]")
-        lines = [
-            f"{place} is {worst.got:.9g}, and should be {worst.true:.9g}".replace("nan", "NaN")
-        ]
+        first = f"{place} is {worst.got:.9g}, and should be {worst.true:.9g}".replace("nan", "NaN")
         if self.integers:
-            lines[0] += f"; no {self.dtype} rounding turns that choice."
+            first += f"; no {self.dtype} rounding turns that choice."
         elif self.wrong:
-            lines[0] += f"; {self.dtype} rounding {self.explains} {worst.allowed:.2g}."
-        return "\n  ".join([*lines, *self._pattern()])
+            first += f"; {self._rounding} {worst.allowed:.2g}."
+        return "\n  ".join([first, *self._pattern()])
+
+    @property
+    def _rounding(self) -> str:
+        return (
+            f"{self.dtype} rounding {'and the accuracy explain' if self.accuracy else 'explains'}"
+        )
 
     def _pattern(self) -> list[str]:
         factors = [each for each in self.factors if each]
@@ -115,7 +139,7 @@ class Mismatch:
             every = "It is" if self.size == 1 else f"All {self.size} values are"
             return [
                 f"{every} {1 + factor:.{digits}g} times the true value; "
-                f"{self.dtype} rounding explains a factor of 1 ± {limit:.2g}."
+                f"{self._rounding} a factor of 1 ± {limit:.2g}."
             ]
         if self.size == 1 or not self.wrong:
             return []
@@ -142,6 +166,8 @@ class Mismatch:
 
     def cannot_tell(self) -> str:
         start = f"These inputs can't tell whether {self.name} is right."
+        if not self.size:
+            return f"{start} It is empty."
         if self.is_zero:
             return f"{start} Every true value is 0. Use inputs for which the result is not."
         if not self.hidden:
@@ -153,26 +179,18 @@ class Mismatch:
         )
 
 
-def _hidden(values: Values) -> int:
-    """The values in rows that are far off, and that pass only since rounding can do as much."""
-    width = values.true.shape[-1] if values.true.ndim > 1 else 1
-    error, size = (
-        np.abs(each).reshape(-1, width).max(axis=1) for each in (values.error, values.size)
-    )
+def _hidden(errors: Errors, sizes: AnyArray, floor: AnyArray) -> AnyArray:
+    """The values that are far off, and that pass only since rounding can do as much."""
+    xp, shape = namespace(sizes), (-1, sizes.shape[-1] if sizes.ndim > 1 else 1)
+    error, budget, sizes = (x.reshape(shape) for x in (errors.error, errors.budget, sizes))
+    largest, lost = row_maxima(sizes), False
+    if possibly(row_maxima(budget) >= LARGEST):
+        error = xp.where(budget == math.inf, 0.0, error)
+        lost = (budget == LARGEST) & (error > BLIND_SHARE * sizes)
     # In a result that is right as a whole, a row near 0 is off only by its own measure.
-    typical = np.median(size) if len(size) > 1 else 0
-    return width * int(
-        np.count_nonzero(error > BLIND_SHARE * np.maximum(size, typical) + values.floor.min())
-    )
-
-
-def _explaining_factor(values: Values) -> tuple[float, float] | None:
-    """The common factor less 1, and its limit, if the values would pass without it."""
-    if values.factor_used <= 1:
-        return None
-    rest = np.abs(values.error - values.factor * np.copysign(values.size, values.true))
-    explained = (rest <= values.budget * max(1, abs(1 + values.factor))).all()
-    return (values.factor, values.factor_limit) if explained or values.used.max() <= 1 else None
+    typical = xp.sort(largest[:, 0])[len(largest) // 2]
+    far = row_maxima(error) > BLIND_SHARE * xp.maximum(largest, typical) + floor
+    return xp.broadcast_to(far | lost, error.shape)
 
 
 def _described(marks: Array) -> str:

@@ -1,20 +1,23 @@
 """The noise test on an op's case, with its outcome as the tables that derived budgets give."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ..budgets.bounded import Claim
 from ..budgets.precision import Precision
+from ..core.arrays import as_array, as_table
 from ..core.dtypes import Array, wide
 from ..core.program import Kind, Opaque, Program
 from ..inputs.case import Case
+from ..noise.rounding import QUICK_RUNS
+from ..noise.runs import Noise
 from ..ops.op import Op
 from ..oracle.plain import Plain
-from ..references.noise import Noise, noise_of
 from .approximate import for_outputs, for_steps
-from .expectation import Expectation, Measure, SpecialRows, as_table, widened
-from .noise_test import CONFIRMING, CONFIRMING_FEW, SCREENING, Choices, Values, judged
+from .expectation import Expectation, Measure, SpecialRows, widened
+from .noise_test import CONFIRMING, SCREENING, FloatTest, judged, noise_of
 
 # A derived budget of this share of a result lets through what the noise test would see.
 LOOSE = 0.05
@@ -46,8 +49,10 @@ class ByNoise:
 
     def __init__(self, op: Op, case: Case, confirms: bool) -> None:
         self.op, self.case = op, case
-        self.confirming = CONFIRMING_FEW if op.inputs.costly else CONFIRMING
-        self.effort = self.confirming if confirms else SCREENING
+        # Where few inputs are tried and none is sought out, it may give up as one test does.
+        few = replace(CONFIRMING, gives_up_from=QUICK_RUNS)
+        self.confirming = few if op.inputs.costly else CONFIRMING
+        self.schedule = self.confirming if confirms else SCREENING
         self._record: Program | Opaque | None = None
         self._noise: Noise | None = None
 
@@ -71,16 +76,16 @@ class ByNoise:
             self._recorded(precision), for_steps(precision, self._recorded(precision))
         )
         pairs = zip(values, self._noise.true, strict=True)
-        results = [value.reshape(true.shape) for value, true in pairs]
+        results = [value.reshape(tuple(true.shape)) for value, true in pairs]
         # A row that stands alone must get the same verdict in any batch, so it shares no factor.
         precisions = for_outputs(precision, self._recorded(precision))
         given = self._noise, results, precisions
-        outputs = judged(*given, self.effort, self.op.pooled).values()
-        if vets and any(max(each.used.max(), each.factor_used) > 1 for each in outputs):
-            outputs = judged(*given, self.confirming, self.op.pooled).values()
+        tests = judged(*given, self.schedule, self.op.pooled)
+        if vets and not all(test.fits for test in tests):
+            tests = judged(*given, self.confirming, self.op.pooled)
         flushed = self._flushed(precision)
-        judged_in = zip(outputs, precisions, strict=True)
-        return [_measure(each, rows, own, flushed) for each, own in judged_in]
+        judged_in = zip(tests, precisions, strict=True)
+        return [_measure(test, rows, own, flushed) for test, own in judged_in]
 
     def _flushed(self, precision: Precision) -> Array | float:
         """A kernel may flush a tiny slope to 0 before it meets a large cotangent.
@@ -96,18 +101,14 @@ class ByNoise:
 
 
 def _measure(
-    output: Values, rows: SpecialRows, precision: Precision, flushed: Array | float
+    test: FloatTest, rows: SpecialRows, precision: Precision, flushed: Array | float
 ) -> Measure:
-    output.foresee()
-    # An integer that rounding could have given is as true as any.
-    true = (
-        np.where(output.error == 0, output.got, output.true)
-        if isinstance(output, Choices)
-        else output.true
-    )
-    budget = as_table(np.where(output.free, np.inf, output.budget)) + flushed
-    claim = Claim(Plain(as_table(true)), budget)
-    measure = Expectation(claim, rows, precision).measure(as_table(output.got))
-    if output.factor_used > measure.used.max() and not measure.special.any():
-        measure.used.flat[output.clearest] = output.factor_used
+    errors = test.errors()
+    got, true, budget = (as_table(as_array(x)) for x in (errors.got, errors.true, errors.budget))
+    if precision.accuracy:  # which the expectation adds again
+        budget = budget - precision.promised(true)
+    measure = Expectation(Claim(Plain(true), budget + flushed), rows, precision).measure(got)
+    if test.factor_share > measure.used.max() and not measure.special.any():
+        clearest = np.nan_to_num(np.abs(true) / budget, posinf=0).argmax()
+        measure.used.flat[clearest] = test.factor_share
     return measure

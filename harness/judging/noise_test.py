@@ -1,336 +1,299 @@
-"""Hold a result to the spread of imagined sound kernels, running no more of those than it takes."""
+"""Hold a result to the spread of imagined sound kernels.
+
+The rule: a value may be off by a floor, or by `MARGIN` times its worst error in any run. That
+only grows, so a result passes as soon as all its values fit, and fails after the last run.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from ..budgets.bounded import Bounded
 from ..budgets.precision import Precision, underflow_allowance
-from ..core.dtypes import Array, floats_as
-from ..references.noise import Noise
-from .expectation import Expectation, SpecialRows, as_table, beyond
+from ..core import arrays
+from ..core.arrays import AnyArray, as_float64, namespace, numbers, possibly_not_finite
+from ..core.program import Kind, Opaque, Program
+from ..noise.opaque import OpaqueNoise
+from ..noise.rounding import QUICK_RUNS
+from ..noise.runs import Noise, ProgramNoise
+from .errors import Errors, beyond, signed_errors
 
-# A value fails if it is this many times further off than in the worst imagined kernel. After 48
-# of those, that is about ten standard deviations.
-MARGIN = 4.0
+MARGIN = 4.0  # after 48 runs, that is about ten standard deviations
 # A loud run has that margin in its roundings already. A third more lets its own outcomes pass.
 LOUD_DISCOUNT = 3.0
-# A factor common to all values is one number, and so needs fewer standard deviations.
-FACTOR_MARGIN = 5.3
+# The geometric mean of a few runs' worst errors, times this, is under the worst of all the runs.
+POOLED_FACTOR = 1.5
 FEWEST_POOLED = 8  # values in a line, for their noise to say something of each other's
-POOLED_RUNS = 16  # from here on, each value has had enough runs of its own
-LARGEST = float(np.finfo(np.float64).max)
+LARGEST = sys.float_info.max  # the budget of a value that a run has lost
 
 
 @dataclass(frozen=True)
-class Effort:
-    # By the number of runs so far: how many times its margin a common factor must be, for its
-    # failure to be beyond doubt. One value, among so many, must be the square of that.
-    stages: Mapping[int, float]
+class Schedule:
+    runs: int
+    # From this run on it may fail early, on an error of (runs / runs so far)² budgets.
+    gives_up_from: int
     first_seed: int = 0
-    factor_margin: float = FACTOR_MARGIN
+    factor_margin: float = 5.3  # standard deviations; one number needs fewer than many values do
     # Units of float32, or float64, by which any result may be off, beside its last place. Within
     # that, no run is needed. This many hold a fast exp and division at their worst, and a sum.
     floor_units: int = 32
     has_domain: bool = False  # where every kernel would overflow, it is free
 
     @property
-    def runs(self) -> int:
-        return max(self.stages)
+    def stages(self) -> list[int]:
+        """The numbers of runs after which a result is looked at."""
+        return [0, *(2**power for power in range((self.runs - 1).bit_length())), self.runs]
 
 
-NEVER = math.inf
-ONE_TEST = Effort({0: NEVER, 1: NEVER, 2: 200, 4: 8, 8: 3, 16: 1.6, 32: 1.2, 48: 1})
-# A search tries so many inputs that its factor needs a wider margin. Its failures count only once
-# fresh runs have confirmed them, since it seeks out inputs on which a few runs show little noise.
-# Its shortest rows have so little noise that a lower floor shows an epsilon of 1e-6.
-SCREENING = Effort(
-    {0: NEVER, 1: NEVER, 2: 10, 4: 3, 8: 1.7, 16: 1},
-    factor_margin=8,
-    floor_units=8,
-    has_domain=True,
-)
-CONFIRMING = Effort({64: 1}, first_seed=1000, factor_margin=8, floor_units=8, has_domain=True)
-# Where few inputs are tried and none is sought out, the runs may stop as soon as one test's do.
-CONFIRMING_FEW = replace(CONFIRMING, stages={2: 200, 4: 8, 8: 3, 16: 1.6, 32: 1.2, 64: 1})
+ONE_TEST = Schedule(runs=48, gives_up_from=4)
+# A search tries so many inputs that its factor needs a wider margin. Its shortest rows have so
+# little noise that a lower floor shows an epsilon of 1e-6.
+SCREENING = Schedule(runs=16, gives_up_from=2, factor_margin=8, floor_units=8, has_domain=True)
+# It seeks out inputs on which a few runs show little noise, so fresh runs must confirm a failure.
+CONFIRMING = replace(SCREENING, runs=64, gives_up_from=64, first_seed=1000)
 
 
-class Values:
-    """One output of floats, against its true values."""
+def noise_of(record: Program | Opaque, precision: Precision) -> Noise:
+    if isinstance(record, Opaque):
+        return OpaqueNoise(record, precision)
+    return ProgramNoise(record, precision)
+
+
+class CommonFactor:
+    """The factor by which all of a result's values are off together, less 1."""
+
+    def __init__(self, true: AnyArray, scale: AnyArray) -> None:
+        """It is fitted by least squares, with each value's error in units of its `scale`."""
+        self._scale, self._signal = scale, true / scale
+        self._signal /= (self._signal * self._signal).sum().clip(min=1e-300)
+        self.of_runs: list[AnyArray] = []
+
+    def of(self, errors: AnyArray) -> AnyArray:
+        """A turned choice moves a few values far, which must not look like a factor."""
+        return ((errors / self._scale).clip(-MARGIN, MARGIN) * self._signal).sum()
+
+    def spread(self) -> AnyArray:
+        return (sum(each * each for each in self.of_runs) / len(self.of_runs)) ** 0.5
+
+
+class FloatTest:
+    """One output of floats, against its true values and the runs so far."""
 
     def __init__(
-        self,
-        got: Array,
-        true: Array,
-        precision: Precision,
-        common_factor: bool,
-        floor_units: int = 0,
+        self, got: AnyArray, true: AnyArray, precision: Precision, schedule: Schedule, pooled: bool
     ) -> None:
-        output, steps = precision.output, precision.steps
-        got = output.with_overflows(got, true)
-        self.got, self.true, self.tests_factor = got, true, common_factor
-        # A float8 product can turn which key wins, and one such row would look like a factor.
-        self._loudest = MARGIN if precision.cuts_to_float8 else math.inf
-        self.size, self.error = np.abs(true), np.asarray(got - true)
-        self.free = np.zeros(true.shape, bool)  # where any result is right
-        if not np.isfinite(self.error.sum()):
-            self._settle_nonfinite(output.largest)
-        self._least_share = 2 * max(output.unit, steps.unit) + floor_units * precision.sums.unit
+        """If it is `pooled`, its values are also tested for a common factor."""
+        output, steps, self.xp = precision.output, precision.steps, namespace(true)
+        self.got, self.true = precision.with_overflows(got, true), true
+        self.schedule, self.pooled, self.runs = schedule, pooled, 0
+        self.error, self.finite = self.got - true, true
+        self.free = self.unbounded = None  # where any result is right; where a run lost a value
+        if possibly_not_finite(self.error):
+            self.error = signed_errors(self.got, true, output.largest)
+            self.finite = self.xp.where(self.xp.isfinite(true), true, 0.0)
+            self.excuse(self.xp.isnan(true))
+        self.promised = precision.promised(true) if precision.accuracy else None
+        if self.promised is not None:  # only what is beyond the promise counts as an error
+            self.error = beyond(self.error, self.promised)
+        self.size = abs(self.finite)
+        units = schedule.floor_units * precision.sums.unit
+        self.least_share = 2 * max(output.unit, steps.unit) + units
         self._last_rounding = output.unit if output.unit > steps.unit else 0.0
         self._underflow = underflow_allowance(output)
-        self.floor = np.asarray(self.size * self._least_share + self._underflow)
-        self.budget, self.runs = self.floor, 0
-        self.promised: Array | float = precision.promised(true) if precision.accuracy else 0.0
-        if precision.accuracy:  # only what is beyond the promise counts as an error
-            self.error = beyond(self.error, self.promised)
-        self._worst = np.zeros(true.shape)  # of the runs' errors
-        self.unbounded: Array = np.zeros((), bool)  # where a run lost a finite value
-        self._scale = self._signal = np.zeros(0)  # of each value, in the test of a factor
-        self._factors: list[float] = []  # the runs'
-        self.factor, self.factor_spread, self.factor_limit = 0.0, 0.0, math.inf
+        self.budget = self.floor = self.size * self.least_share
+        self.floor += self._underflow
+        self.worst: AnyArray = None  # of the runs' errors
+        self._common: CommonFactor | None = None
+        # As `weigh` has found them. A share is that of the worst value, in budgets.
+        self.share = self.factor = self.factor_spread = 0.0
+        self.factor_limit = math.inf
 
-    @classmethod
-    def within(cls, got: Array, bounded: Bounded, precision: Precision) -> "Values":
-        """Against a formula's derived budget, in place of any noise."""
-        claim = bounded.as_result(precision)
-        values = cls(got, claim.value.rough.reshape(got.shape), precision, common_factor=False)
-        measure = Expectation(claim, SpecialRows(), precision).measure(as_table(got))
-        budget, used = measure.budget.reshape(got.shape), measure.used.reshape(got.shape)
-        values.budget, values.runs = np.minimum(budget - values.promised, LARGEST), 1
-        lost = np.isnan(got) & np.isfinite(values.true)
-        values.excuse(np.isinf(budget) & ~lost)
-        # A row-shape check may hold a value to less than its own budget.
-        tighter = (used > 0) & np.isfinite(used)
-        values.error = np.where(tighter, measure.error.reshape(got.shape), values.error)
-        values.promised = np.where(tighter, 0, values.promised)
-        values.budget = np.where(tighter, values.error / used, values.budget)
-        return values
+    def excuse(self, outside: AnyArray) -> None:
+        self.free = outside if self.free is None else self.free | outside
+        self.error = self.xp.where(outside, 0.0, self.error)
 
-    def _settle_nonfinite(self, largest: float) -> None:
-        """An infinity is as good as the largest value, where the truth is near or past that."""
-        got, true = self.got, self.true
-        short = np.maximum(largest - np.sign(got) * true, 0)
-        error = np.where(np.isinf(got) & np.isfinite(true), short, self.error)
-        self.free = np.asarray(np.isnan(true))
-        self.error = np.where(
-            (got == true) | self.free, 0, np.where(np.isnan(error), np.inf, error)
-        )
-        self.size = np.where(np.isfinite(true), self.size, 0)
-
-    def excuse(self, outside: Array) -> None:
-        self.free = self.free | outside
-        self.error = np.where(outside, 0, self.error)
-
-    def add(self, run: Array, loud: bool) -> None:
-        off = np.asarray(run - self.true)
-        if not np.isfinite(off.sum()):
+    def add(self, run: AnyArray, loud: bool) -> None:
+        xp, off = self.xp, run - self.true
+        if possibly_not_finite(off):
             # An infinity that rounding can change, as in 0 × inf, is no more true than NaN.
-            self.excuse(np.isinf(self.true) & (run != self.true))
-            lost = ~np.isfinite(off)
-            self.unbounded = self.unbounded | (lost & np.isfinite(self.true))
-            off = np.where(lost, 0, off)
-        np.maximum(self._worst, np.abs(off) / (LOUD_DISCOUNT if loud else 1), out=self._worst)
+            self.excuse(xp.isinf(self.true) & (run != self.true))
+            lost = ~xp.isfinite(off)
+            off, lost = xp.where(lost, 0.0, off), lost & xp.isfinite(self.true)
+            self.unbounded = lost if self.unbounded is None else self.unbounded | lost
+            if self.schedule.has_domain:
+                self.excuse(lost)
+        sizes = abs(off) / LOUD_DISCOUNT if loud else abs(off)
+        self.worst = sizes if self.worst is None else xp.maximum(self.worst, sizes)
         self.runs += 1
-        if self.tests_factor and not loud:
-            if not self._factors:
-                self._scale = np.maximum(self._noise(), self.floor / MARGIN).ravel()
-                self._signal = np.copysign(self.size, self.true).ravel() / self._scale
-                self._signal /= max(_dot(self._signal, self._signal), 1e-300)
-            self._factors.append(self._common_factor(off))
+        self._noise = self._pooled_noise() if self.runs == 1 else None
+        if self.pooled and not loud:
+            self._common = self._common or CommonFactor(self.finite, self._noise)
+            self._common.of_runs.append(self._common.of(off))
 
-    def _common_factor(self, errors: Array) -> float:
-        """By least squares, with each value weighed by its own noise."""
-        scaled = errors.ravel() / self._scale
-        return _dot(scaled.clip(-self._loudest, self._loudest, out=scaled), self._signal)
-
-    def _noise(self) -> Array:
+    def _pooled_noise(self) -> AnyArray:
         """In a few runs, some value is always nearly right by chance. Like values show that."""
-        worst = self._worst
-        if self.runs >= POOLED_RUNS:
-            # Noise of under one subnormal step is rounded away, but needs its margin too.
-            return np.maximum(self._with_long_tails(worst), (self.size > 0) * self._underflow / 2)
-        if worst.size < FEWEST_POOLED:
-            return worst
-        own = np.maximum(worst, self.floor / MARGIN / 2)
-        # The typical worst of few runs is small, and is brought up to about a standard deviation.
-        typical = _of_like_values(own, self.size) * (1 + 1.2 / self.runs**2)
-        return np.asarray(np.clip(typical, own, own * 2 ** (20 / self.runs)))
+        own = self.xp.maximum(self.worst, self.floor / (2 * MARGIN))
+        if math.prod(own.shape) < FEWEST_POOLED:
+            return own
+        return self.xp.maximum(own, POOLED_FACTOR * _of_like_values(own, self.size))
 
-    def _with_long_tails(self, worst: Array) -> Array:
+    def _with_long_tails(self) -> AnyArray:
         """A value that a run has multiplied, as an exp does, may be multiplied by as much again.
 
         One that is near 0 by cancellation may not, so the worst of its row is the limit.
         """
-        multiplied = (worst > self.size) & (self.size > 0)
-        if not multiplied.any() or not worst.ndim:
-            return worst
-        again = np.minimum(worst * (worst / self.size), worst.max(axis=-1, keepdims=True))
-        return np.where(multiplied, again, worst)
+        xp, worst, nonzero = self.xp, self.worst, self.size > 0
+        again = xp.minimum(worst * (worst / self.size), arrays.row_maxima(worst))
+        worst = xp.where(nonzero & (worst > self.size), again, worst)
+        # Noise of under one subnormal step is rounded away, but needs its margin too.
+        return xp.where(nonzero, worst.clip(min=self._underflow / 2), worst)
 
-    def weigh(self, effort: Effort) -> None:
+    def weigh(self) -> None:
+        """Bring the budgets up to date with the runs, and see how the result stands."""
+        xp = self.xp
         if self.runs:
-            noise = MARGIN * self._noise()
+            noise = self._noise
+            if noise is None:
+                noise = self._pooled_noise() if self.runs <= QUICK_RUNS else self._with_long_tails()
+            noise = MARGIN * noise
             if self._last_rounding:
                 noise += self._last_rounding * self.size + self._underflow
-            self.budget = np.asarray(noise.clip(self.floor, LARGEST))
-            if self.unbounded.any():
-                self.budget = np.where(self.unbounded, LARGEST, self.budget)
-                if effort.has_domain:
-                    self.excuse(self.unbounded)
-        if self._factors:
-            # A spread from few runs may be too wide, so it passes only what is well within it.
-            count = len(self._factors)
-            margin = effort.factor_margin * count / (count + 2)
-            self.factor_spread = math.hypot(*self._factors) / math.sqrt(count)
-            limit = margin * self.factor_spread + self._last_rounding
-            self.factor_limit = max(limit, self._least_share)
-            errors = np.where(np.isinf(self.error) | self.unbounded, 0, self.error)
-            self.factor = self._common_factor(errors)
+            self.budget = xp.maximum(noise, self.floor).clip(max=LARGEST)
+            if self.unbounded is not None:
+                self.budget = xp.where(self.unbounded, LARGEST, self.budget)
+        self.distance = abs(self.error)
+        self.used = self.distance / self.budget
+        if not self._common:
+            (self.share,) = numbers(self.used.max())
+            return
+        errors = self.error if self.unbounded is None else xp.where(self.unbounded, 0.0, self.error)
+        figures = numbers(self.used.max(), self._common.of(errors), self._common.spread())
+        self.share, self.factor, self.factor_spread = figures
+        # A spread from few runs may be too wide, so it passes only what is well within it.
+        count = len(self._common.of_runs)
+        limit = self.schedule.factor_margin * count / (count + 2) * self.factor_spread
+        self.factor_limit = max(limit + self._last_rounding, self.least_share)
 
     @property
-    def used(self) -> Array:
-        """Each value's share of its budget."""
-        return np.asarray(np.abs(self.error) / self.budget)
+    def factor_share(self) -> float:
+        return abs(self.factor) / self.factor_limit if math.isfinite(self.factor) else 0.0
 
     @property
-    def well_sampled(self) -> Array:
-        """The values of which a few runs tell enough: those have erred, and kept some digit.
+    def fits(self) -> bool:
+        return self.share <= 1 and self.factor_share <= 1
 
-        Two near terms often round to the same number, so a few exact runs may all be luck.
-        """
-        return np.asarray((self._worst > 0) & (self._worst < self.size))
+    def is_hopeless(self, has_choices: bool) -> bool:
+        """Whether no later run could explain it."""
+        if self.runs < self.schedule.gives_up_from:
+            return False
+        if self.share == math.inf:  # a lost value, which no noise explains
+            return True
+        # Two near terms often round to the same number, so a few exact runs may all be luck.
+        telling = (self.worst > 0) & (self.worst < self.size)
+        wrong, share = numbers((self.used > 1).sum(), (self.used * telling).max())
+        # A jump that no run has shown yet can explain any error, but only in a few values.
+        if has_choices and wrong < max(
+            math.prod(self.used.shape) / 2, 8
+        ):
+            return False
+        times = self.schedule.runs / self.runs
+        limit = max(self.schedule.factor_margin * self.factor_spread, self.factor_limit)
+        return share > times**2 or abs(self.factor) > times * limit
 
-    @property
-    def factor_used(self) -> float:
-        return float(np.nan_to_num(abs(self.factor) / self.factor_limit))
-
-    def foresee(self) -> None:
-        """After an early pass, widen the limits to about what all the runs would have made them."""
-        if self.runs < POOLED_RUNS and max(self.used.max(), self.factor_used) <= 1:
-            growth = 1 + 1.3 / math.sqrt(max(self.runs, 1))  # of the worst of normal values
-            self.budget = np.minimum(self.budget * growth, LARGEST)
-            self.factor_limit *= growth
-
-    @property
-    def clearest(self) -> int:
-        """The place of the value in which a common factor shows best."""
-        return int(np.abs(self._signal).argmax())
-
-
-def _dot(a: Array, b: Array) -> float:
-    """Not through BLAS, whose idle threads would spin against those of the reference's library."""
-    return float(np.einsum("i,i", a, b))
+    def errors(self) -> Errors:
+        budget = self.budget if self.promised is None else self.budget + self.promised
+        budget = budget if self.free is None else self.xp.where(self.free, math.inf, budget)
+        return Errors(self.got, self.true, self.distance, budget, self.used)
 
 
-def _of_like_values(noise: Array, sizes: Array) -> Array:
+def _of_like_values(noise: AnyArray, sizes: AnyArray) -> AnyArray:
     """A geometric mean over the values of the same binade, row and column."""
-    logs = np.log2(noise).astype(np.float32).reshape(-1, noise.shape[-1])
-    binades = np.frexp(sizes)[1].reshape(logs.shape) + 1100
-    binades[sizes.reshape(logs.shape) == 0] = 0
-    counts = np.bincount(binades.ravel())
-    means = (np.bincount(binades.ravel(), logs.ravel()) / counts).astype(np.float32)
-    residuals = logs - means[binades]
+    xp, shape = namespace(noise), (-1, noise.shape[-1])
+    logs, binades = xp.log(noise).reshape(shape), arrays.exponents(sizes).reshape(shape)
+    counts = arrays.group_sums(binades, xp.ones_like(logs), 2048)
+    residuals = logs - xp.take(
+        arrays.group_sums(binades, logs, 2048) / counts, binades.ravel(), axis=0
+    ).reshape(shape)
     for axis in (1, 0):
         if logs.shape[axis] >= FEWEST_POOLED:
-            residuals -= residuals.mean(axis, keepdims=True)
-    return np.asarray(noise * np.exp2(-residuals.clip(-100, 100)).reshape(noise.shape))
+            residuals -= residuals.mean(axis=axis, keepdims=True)
+    return xp.exp(logs - residuals).reshape(noise.shape)
 
 
-class Choices(Values):
-    """An output of integers, each of which must be the true one, or one that some run gave."""
-
-    # With this many outcomes at one place, as in a wide tie, the runs may not have shown them all.
-    MOST_OUTCOMES = 3
+class IntegerTest(FloatTest):
+    """Each value must be the true one, or one that some run gave."""
 
     def __init__(
-        self,
-        got: Array,
-        true: Array,
-        precision: Precision,
-        common_factor: bool,
-        floor_units: int = 0,
+        self, got: AnyArray, true: AnyArray, precision: Precision, schedule: Schedule
     ) -> None:
-        super().__init__(got.astype(np.float64), true.astype(np.float64), precision, False)
-        self.error = np.where(got != true, np.maximum(np.abs(self.error), 1), 0.0)
-        self.budget, self._outcomes = np.full(true.shape, 0.5), [true]
+        precision = replace(precision, accuracy=0.0, output=precision.sums)
+        super().__init__(as_float64(got), as_float64(true), precision, schedule, pooled=False)
+        self.error = as_float64(got != true)
+        self.budget, self._other = self.xp.full_like(self.error, 0.5), self.true
 
-    def add(self, run: Array, loud: bool) -> None:
+    def add(self, run: AnyArray, loud: bool) -> None:
+        run, turned_before = as_float64(run), self._other != self.true
         self.runs += 1
-        self._outcomes.append(run)
-        self.error = np.where(self.got == run, 0, self.error)
+        self.error = self.xp.where(self.got == run, 0.0, self.error)
+        # With three outcomes at one place, as in a wide tie, the runs may not have shown them all.
+        self.excuse(turned_before & (run != self._other) & (run != self.true))
+        self._other = self.xp.where(turned_before, self._other, run)
 
-    def weigh(self, effort: Effort) -> None:
-        if self.runs and self.error.any():
-            changes = np.diff(np.sort(np.array(self._outcomes, np.int64), 0), axis=0) != 0
-            self.excuse(changes.sum(0) >= self.MOST_OUTCOMES - 1)
+    def weigh(self) -> None:
+        self.distance, self.used = self.error, self.error / self.budget
+        (self.share,) = numbers(self.used.max())
+
+    def is_hopeless(self, has_choices: bool) -> bool:
+        return False
+
+    def errors(self) -> Errors:
+        """One that rounding could have given is as true as any."""
+        errors = super().errors()
+        return replace(errors, true=self.xp.where(self.error == 0, self.got, self.true))
 
 
-def real_parts(array: Array) -> Array:
-    """Complex values get one more axis, for their two parts."""
-    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+def real_parts(x: AnyArray) -> AnyArray:
+    """Complex values get one more axis, for their two parts; and a single value gets one axis."""
+    x = namespace(x).stack([x.real, x.imag], axis=-1) if arrays.is_complex(x) else x
+    return x if x.ndim else x.reshape(1)
 
 
 def judged(
     noise: Noise,
-    results: Sequence[Array | None],
+    results: Sequence[AnyArray],
     precisions: Sequence[Precision],
-    effort: Effort,
-    common_factor: bool = True,
-) -> dict[int, Values]:
-    """For each output of the reference that has a result. Use under `np.errstate(all="ignore")`."""
-    outputs = {
-        at: (Choices if true.dtype.kind in "iub" else Values)(
-            real_parts(floats_as(got, np.float64)),
+    schedule: Schedule,
+    pooled: bool = True,
+) -> list[FloatTest]:
+    """For each output of the reference. Use under `plain_arithmetic`."""
+    tests = []
+    for got, true, precision in zip(results, noise.true, precisions, strict=True):
+        got, true = (
+            real_parts(arrays.floats_in(arrays.beside(true, got), "float64")),
             real_parts(true),
-            precision,
-            common_factor,
-            effort.floor_units,
         )
-        for at, (got, true, precision) in enumerate(
-            zip(results, noise.true, precisions, strict=True)
-        )
-        if got is not None
-    }
-    doubted = {at: output for at, output in outputs.items() if output.true.size}
-    runs, excused = 0, not effort.has_domain
-    for stage, beyond_doubt in effort.stages.items():
-        for seed in range(effort.first_seed + runs, effort.first_seed + stage):
+        if arrays.holds_floats(true):
+            tests.append(FloatTest(got, true, precision, schedule, pooled))
+        else:
+            tests.append(IntegerTest(got, true, precision, schedule))
+    doubted, runs, excused = dict(enumerate(tests)), 0, not schedule.has_domain
+    for stage in schedule.stages:
+        for seed in range(schedule.first_seed + runs, schedule.first_seed + stage):
             run = noise.stray(seed)
-            for at, output in doubted.items():
-                output.add(real_parts(run[at]), noise.is_loud(seed))
+            for at, test in doubted.items():
+                test.add(real_parts(run[at]), noise.is_loud(seed))
         runs = stage
-        for output in doubted.values():
-            output.weigh(effort)
-        if runs and not excused and any(output.used.max() > 1 for output in doubted.values()):
+        for test in doubted.values():
+            test.weigh()
+        if runs and not excused and any(test.share > 1 for test in doubted.values()):
             excused, outside = True, noise.overflowing()
-            for at, output in doubted.items():
-                output.excuse(outside[at])
-                output.weigh(effort)
+            for at, test in doubted.items():
+                if outside[at].shape == test.true.shape or not outside[at].ndim:
+                    test.excuse(real_parts(outside[at]))
+                test.weigh()
         doubted = {
-            at: output
-            for at, output in doubted.items()
-            if _in_doubt(output, effort, beyond_doubt, noise.has_choices)
+            at: test for at, test in doubted.items() if not test.fits and not test.is_hopeless(noise.has_choices)
         }
         if not doubted:
             break
-    return outputs
-
-
-def _in_doubt(output: Values, effort: Effort, beyond_doubt: float, has_choices: bool) -> bool:
-    used = output.used
-    worst = float(used.max())
-    if max(worst, output.factor_used) <= 1:
-        # One run says little of few values, whose noise can't be pooled.
-        return output.runs == 1 and used.size < FEWEST_POOLED**2
-    if worst == math.inf and output.runs > 1:  # a lost value, which no noise explains
-        return False
-    # A jump that no run has shown yet can explain any error, but only in a few values.
-    if has_choices and np.count_nonzero(used > 1) < max(used.size / 2, 8):
-        return True
-    if output.runs < POOLED_RUNS:
-        worst = float(used.max(where=output.well_sampled, initial=0))
-    # Few runs may show too small a spread, so a factor has to be far past the last place as well.
-    limit = max(effort.factor_margin * output.factor_spread, output.factor_limit)
-    return worst < beyond_doubt**2 and abs(output.factor) <= beyond_doubt * limit
+    return tests

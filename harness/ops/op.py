@@ -60,6 +60,7 @@ class Op:
     literals: Mapping[int, str] = field(default_factory=dict)
     integer_outputs: tuple[str, ...] = ()
     weights: tuple[str, ...] = ()
+    result_keys: tuple[Any, ...] | None = None
 
     @cached_property
     def signature(self) -> Signature:
@@ -82,6 +83,7 @@ class Op:
             literals=self.literals,
             integer_outputs=self.integer_outputs,
             weights=self.weights,
+            result_keys=self.result_keys,
         )
 
     @cached_property

@@ -1,1 +1,1 @@
-"""Users' own references: a recorder for each framework, and the rounding noise of a record."""
+"""A user's reference, examples or task, as an op."""

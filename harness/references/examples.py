@@ -10,17 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from ..core.arrays import as_array
 from ..core.dtypes import FORMATS, Array, Format, is_float, wide
 from ..core.errors import UsageError
 from ..core.layouts import CONTIGUOUS, layout_with
 from ..core.naming import Outline, dtype_name, literal
 from ..core.program import Kind, Program
-from ..implementations.outputs import as_array
 from ..inputs import example_inputs
 from ..inputs.case import Case
 from ..inputs.example_roles import ExampleLogits, ExampleRole, Factor, Uses, role_of
 from ..inputs.source import Source, within_roles
 from ..ops.op import Op
+from ..recording.results import keys_of
 from .reference import Reference, libraries
 from .reference_ops import Calling, Recorded, expectation, integers_among, shapes_of, work_of
 from .unused import unused_slots
@@ -46,6 +47,7 @@ TAKEN = {
     "sys",
     "cast",
     "floats",
+    "listed",
 }
 # A cotangent as large as those of the ops would overflow the gradient of a dense product.
 LARGEST_COTANGENT = 16.0
@@ -118,13 +120,14 @@ def example_op(
     names: Sequence[str],
     library: str | None = None,
     is_task: bool = False,
+    device: str | None = None,
 ) -> Op:
     dtype, largest = tested_dtype(examples), LARGEST_TASK_STEP if is_task else LARGEST_STEP
     arrays = {at: array_of(each, largest) for at, each in enumerate(examples) if dtype_name(each)}
     calling = Calling(constants={at: each for at, each in enumerate(examples) if at not in arrays})
     arguments = calling.arguments(list(arrays.values()))
-    reference, _, record = Reference.find(
-        call, arguments, [library] if library else libraries(call, examples)
+    reference, tree, record = Reference.find(
+        call, arguments, [library] if library else libraries(call, examples), device
     )
     reference.check_repeatable(arguments, record)
     steps = record.steps if isinstance(record, Program) else []
@@ -188,6 +191,7 @@ def example_op(
         lengths=lengths,
         literals={place: literal(value) for place, value in calling.constants.items()},
         integer_outputs=tuple(itertools.compress(outputs, integers_among(record))),
+        result_keys=keys_of(tree),
     )
 
 
@@ -228,8 +232,10 @@ def by_weights(op: Op) -> Op | None:
         return None
     returns, lengths = {}, dict(op.lengths)
     for name, weight in weights.items():
-        axes = {f"{name}.{axis}": length for axis, length in enumerate(weight.shape)}
-        returns["d_" + re.sub(r"\W", "_", name)], lengths = " ".join(axes), lengths | axes
+        output = "d_" + re.sub(r"\W", "_", name)
+        output += "_" * sum(each.startswith(output) for each in returns) * (output in returns)
+        axes = {f"{output}.{axis}": length for axis, length in enumerate(weight.shape)}
+        returns[output], lengths = " ".join(axes), lengths | axes
     gradient = replace(
         op, gradient_inputs=(), gradient_name=f"{op.name}_parameter_grad"
     ).differentiated()

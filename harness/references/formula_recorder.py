@@ -5,13 +5,13 @@ from typing import Any
 
 from ..budgets.bounded import Arithmetic, Bounded
 from ..budgets.precision import Precision
+from ..core.arrays import as_array
 from ..core.dtypes import FORMATS
 from ..core.naming import dtype_name
 from ..core.program import Program
-from ..implementations.outputs import as_array
 from ..ops.derived import gradients
 from ..oracle.plain import Plain
-from .results import Tree, flattened
+from ..recording.results import Tree, flattened
 
 
 def evaluated(
@@ -30,7 +30,9 @@ def evaluated(
     return tree, results
 
 
-def record(call: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Tree, Program]:
+def record(
+    call: Callable[..., Any], arguments: Sequence[Any], device: str | None = None
+) -> tuple[Tree, Program]:
     arithmetic = Arithmetic(Plain, Precision.of(FORMATS["float64"]), ieee=True, recording=True)
     tree, results = evaluated(call, arguments, arithmetic)
     return tree, Program([each.step for each in results])

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from ..core.arrays import as_array
 from ..core.dtypes import Array, floats_as
 from ..core.errors import RefusedError, UsageError, describe
 from ..core.naming import dtype_name
 from ..core.program import Kind, Opaque, Program
 from ..implementations.adapters.inference import package_of, packages_used
-from ..implementations.outputs import as_array
-from .results import OpaqueError, Tree, flattened
+from ..recording.results import OpaqueError, Tree, flattened
 
 FORMULA = "formula"
 LARGEST_COMPARED = 2**16  # values in a constant of two records
@@ -26,17 +26,23 @@ _WRONG_KIND = (TypeError, AttributeError)
 
 
 def _recorder(library: str) -> Any:
-    return importlib.import_module(f".{library}_recorder", __package__)
+    home = "" if library == FORMULA else ".recording."
+    return importlib.import_module(f".{home}{library}_recorder", __package__)
 
 
 @dataclass(frozen=True)
 class Reference:
     call: Callable[..., Any]
     library: str  # whose arrays it takes: torch, jax, numpy or formula
+    device: str | None = None  # the kernel's, to which NumPy's arrays go for a record
 
     @classmethod
     def find(
-        cls, call: Callable[..., Any], arguments: Sequence[Any], likely: Sequence[str] = ()
+        cls,
+        call: Callable[..., Any],
+        arguments: Sequence[Any],
+        likely: Sequence[str] = (),
+        device: str | None = None,
     ) -> tuple["Reference", Tree, Program | Opaque]:
         """Try each library's arrays, the likeliest first. Returns its first record too."""
         errors: list[RefusedError] = []
@@ -44,7 +50,7 @@ class Reference:
         # Another library's arrays may be taken by code that only turns them into NumPy's.
         attempts = [(first, True), *((each, opaque) for opaque in (False, True) for each in others)]
         for library, may_be_opaque in attempts:
-            reference = cls(call, library)
+            reference = cls(call, library, device)
             try:
                 return reference, *reference.record(arguments, may_be_opaque or library == "numpy")
             except RefusedError as error:
@@ -62,7 +68,7 @@ class Reference:
                 if self.library != "numpy":
                     try:
                         recorded: tuple[Tree, Program] = _recorder(self.library).record(
-                            self.call, arguments
+                            self.call, arguments, self.device
                         )
                         return recorded
                     except OpaqueError as reason:
@@ -78,16 +84,18 @@ class Reference:
             ) from error
 
     def _opaque(self, arguments: Sequence[Any], reason: str) -> tuple[Tree, Opaque]:
-        arrays = [as_array(each) if dtype_name(each) else each for each in arguments]
+        arrays: list[Array] = []
+        _with_arrays(arguments, lambda each: arrays.append(as_array(each)))
 
-        def called(given: Sequence[Any], dtype: str) -> tuple[Tree, list[Array]]:
-            copies = [floats_as(x, dtype).copy() if isinstance(x, np.ndarray) else x for x in given]
+        def called(given: Sequence[Array], dtype: str) -> tuple[Tree, list[Array]]:
+            copies = (floats_as(each, dtype).copy() for each in given)
+            nested = _with_arrays(list(arguments), lambda each: next(copies))
             try:
                 with warnings.catch_warnings(action="ignore"):
                     if self.library == "numpy":
-                        result = self.call(*copies)
+                        tree, results = flattened(self.call(*nested))
                     else:
-                        result = _recorder(self.library).called(self.call, copies, dtype)
+                        tree, results = _recorder(self.library).called(self.call, nested, dtype)
             except UsageError:
                 raise
             except Exception as error:
@@ -97,7 +105,6 @@ class Reference:
                     f"The reference can only be called{reason}. It must then run on the CPU in "
                     f"float32 and float64, but in {dtype} it raised {describe(error)}"
                 ) from error
-            tree, results = flattened(result)
             if self.library == "numpy" and "jax" in map(package_of, results):
                 raise TypeError("It returns JAX's arrays for NumPy's.")
             return tree, [floats_as(as_array(each), np.float64) for each in results]
@@ -118,15 +125,13 @@ class Reference:
             if isinstance(record, Opaque):
                 return record.true
             given = (step for step in record.steps if step.kind is Kind.GIVEN)
-            return [step.function() for step in given if step.size < LARGEST_COMPARED]
+            return [as_array(step.function()) for step in given if step.size < LARGEST_COMPARED]
 
         before, after = values(first), values(self.record(arguments)[1])
         if [each.tobytes() for each in before] != [each.tobytes() for each in after]:
             raise UsageError("The reference is random, or keeps state: two calls of it differ.")
 
-    def differentiated(
-        self, count: int, by: Sequence[int], weights: Sequence[Any] = ()
-    ) -> "Reference":
+    def differentiated(self, count: int, by: Sequence[int], weights: Any = ()) -> "Reference":
         """It takes `count` arguments, and then a cotangent or None for each result."""
         if self.library == "numpy":
             raise UsageError(
@@ -135,6 +140,15 @@ class Reference:
         return replace(
             self, call=_recorder(self.library).differentiated(self.call, count, by, weights)
         )
+
+
+def _with_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
+    """With each array changed, within lists, tuples and dictionaries too."""
+    if isinstance(value, dict):
+        return {key: _with_arrays(each, change) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([_with_arrays(each, change) for each in value])
+    return change(value) if dtype_name(value) else value
 
 
 def libraries(call: Callable[..., Any], arguments: Sequence[Any]) -> list[str]:

@@ -11,6 +11,7 @@ import numpy as np
 from ..budgets.bounded import Bounded
 from ..budgets.precision import Precision
 from ..core import program
+from ..core.arrays import as_array
 from ..core.dtypes import FORMATS, Array, Format, floats_as, wide
 from ..core.errors import RefusedError, UsageError, describe
 from ..core.program import Opaque, Program
@@ -22,8 +23,8 @@ from ..inputs.source import Fit
 from ..ops import OPS
 from ..ops.derived import Formula
 from ..ops.op import Expect, Op
+from ..recording.results import flattened, keys_of
 from .reference import FORMULA, Reference, libraries
-from .results import flattened
 
 # With more steps for each logit than this, the sweep's longest row would take a fifth of the time.
 HEAVY, LONGEST_IF_HEAVY = 8, 131073
@@ -149,12 +150,12 @@ def _reshaped(
     return Program(list(map(program.reshaped, outputs, shapes)))
 
 
-def with_reference(op: Op, call: Any, case: Case, transposed: bool) -> Op:
+def with_reference(op: Op, call: Any, case: Case, transposed: bool, device: str | None) -> Op:
     """The forward op, with whatever outputs the reference has for this case."""
     calling = Calling(transposed)
     try:
-        reference, _, record = Reference.find(
-            call, calling.arguments(case.arguments), libraries(call, ())
+        reference, tree, record = Reference.find(
+            call, calling.arguments(case.arguments), libraries(call, ()), device
         )
     except RefusedError as error:
         raise UsageError(
@@ -180,6 +181,7 @@ def with_reference(op: Op, call: Any, case: Case, transposed: bool) -> Op:
         integer_outputs=tuple(
             name for name, whole in zip(returns, integers_among(record), strict=True) if whole
         ),
+        result_keys=keys_of(tree),
         inputs=inputs,
         effort=effort,
         accurate=False,
@@ -222,7 +224,7 @@ def _rows_are_independent(op: Op, case: Case) -> bool:
 
     def true(rows: Case) -> Array:
         record = op.expect.record(op, Precision.of(FORMATS["float64"]), rows)
-        return (record.run() if isinstance(record, Program) else record.true)[0]
+        return as_array((record.run() if isinstance(record, Program) else record.true)[0])
 
     x = floats_as(case["x"], np.float64).copy()
     x[-1] += 1e12  # which a maximum over the whole batch would shift the others by

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 from ..core.errors import UsageError, describe
 from ..core.settings import Settings
 from ..implementations.task_models import Task
+from ..recording.operators import Mode
 from .examples import LARGEST_STEP, LARGEST_TASK_STEP
 from .lookup import seeded
-from .torch_recorder import Mode
 
 # Values in the reference's largest step. A taller batch than gives this shows nothing new.
 WANTED_STEP = 2**15
@@ -32,7 +32,7 @@ class _Sizes(Mode):
 
     largest = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def called(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **(kwargs or {}))
         if not func.is_view:
             self.largest = max(self.largest, *map(_size, tree_leaves(result)), 0)

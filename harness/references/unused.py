@@ -32,6 +32,7 @@ def unused_slots(reference: Reference, arguments: Sequence[Any], place: int) -> 
 
 def _unread(record: Program | Opaque, place: int) -> Array:
     """Follow each value's position through the steps that only select."""
+    record = record.in_numpy() if isinstance(record, Program) else record
     steps = record.steps if isinstance(record, Program) else []
     argument = next((step for step in steps if step.argument == place), None)
     if argument is None or not isinstance(record, Program):

@@ -142,7 +142,9 @@ def _from_op(settings: Settings) -> Op:
     (given,) = ops_of(replace(settings, params=params, grad=False)).values()
     op = given.forward or given
     reference = _loaded(settings, offered_keywords(op.signature, settings) | own, own)
-    found = with_reference(op, reference, _sample(op, settings), transposed=settings.axis == 0)
+    found = with_reference(
+        op, reference, _sample(op, settings), settings.axis == 0, settings.device
+    )
     # A kernel is asked for a loss for each row only if the reference gives one.
     unreduced = found.returns == op.returns
     keywords = {
@@ -161,7 +163,8 @@ def _from_examples(settings: Settings) -> Op:
     if settings.causal:
         keywords |= {"causal": True, "is_causal": True}
     reference = _loaded(settings, keywords | own, own)
-    op = example_op("reference", reference, examples, argument_names(reference, len(examples)))
+    names, device = argument_names(reference, len(examples)), settled(settings).device
+    op = example_op("reference", reference, examples, names, device=device)
     return replace(op, params=own, keywords=keywords)
 
 

@@ -1,18 +1,19 @@
 """Why a site fails: the step to blame, a cause, and a fix that is tried on its program."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ..budgets.softmax_steps import peak
-from ..core.dtypes import FORMATS, Array
+from ..core.dtypes import FORMATS
 from ..core.origins import Origin
 from ..core.program import EXACT_KINDS, Kind, Program, Step
 from ..core.records import SITE_LIMIT, Site
+from ..core.softmax_steps import peak
 from ..reports.text import percent
-from .measuring import SiteProgram, Values, as_written
+from .measuring import Held, SiteProgram, Tables, as_written
+from .sampling import row_count
 
 MOST_SUSPECTS = 40
 EMPTY_ROW = (
@@ -51,8 +52,8 @@ def in_a_step(site: Site, program: SiteProgram) -> Site:
         scores = program.true[0]
         shifted = FORMATS[step.dtype].nearest(scores) - peak(FORMATS[step.dtype].nearest(scores))
         fixed = program.error(
-            program.run({**held, program.outputs[0]: shifted}, as_written),
-            program.run({**held, program.outputs[0]: scores - peak(scores)}),
+            program.run(program.with_scores(shifted), as_written),
+            program.run(program.with_scores(scores - peak(scores))),
         )
         remedy = f"Subtract each row's maximum before {name}. With that it {off(fixed)}."
         return blamed(
@@ -70,13 +71,11 @@ def in_a_step(site: Site, program: SiteProgram) -> Site:
     return blamed(site, origin, cause, f"{symptom}, as {name} {how}", remedy)
 
 
-def _worst_rounding(
-    program: SiteProgram, error: float
-) -> tuple[Sequence[Step], float, Mapping[Step, Array]]:
+def _worst_rounding(program: SiteProgram, error: float) -> tuple[Sequence[Step], float, Held]:
     """The steps of one expression, their error alone, and the arrays that they don't change."""
-    worst: tuple[Sequence[Step], float, Mapping[Step, Array]] = (), 0.0, {}
-    upstream = set(Program(list(program.samples)).steps)
-    for held, early in ((program.samples, False), ({}, True)):
+    worst: tuple[Sequence[Step], float, Held] = (), 0.0, {}
+    upstream = set(Program(list(program.starts)).steps)
+    for held, early in ((program.starts, False), ({}, True)):
         groups: dict[object, list[Step]] = {}
         for step in program.steps:
             if (
@@ -101,7 +100,7 @@ def _cause(program: SiteProgram, steps: Sequence[Step], overflows: bool) -> str:
         call.is_unshifted
         and not call.origin.backward
         and (step.name in ("exp", "exp2") or (overflows and step.name == "sum"))
-        and step.shape[0] == len(program.true[0])
+        and row_count(step.shape) == len(program.true[0])
     ):
         return "no-shift"
     if step.kind is Kind.SUM or (step.name == "add" and len(steps) > 2):
@@ -143,7 +142,22 @@ def _downstream(steps: Sequence[Step], start: Sequence[Step]) -> set[Step]:
     return found
 
 
+def in_an_epsilon(site: Site, program: SiteProgram) -> Site:
+    step, share = program.swallowed
+    origin = (step and step.origin) or Origin()
+    symptom = f"a row loses {percent(share)} of its weight to the epsilon in {words(origin, 'sum')}"
+    remedy = "Subtract each row's maximum before exp. The sum then needs no epsilon."
+    return blamed(replace(site, error=share), origin, "epsilon-or-clip", symptom, remedy)
+
+
 def in_the_mask(site: Site, program: SiteProgram) -> Site:
+    symptom = f"a row gives {percent(site.masked_mass)} of its weight to masked keys"
+    if guard := next(iter(program.unmasked), None):
+        origin = guard.origin or Origin()
+        symptom += f", as {words(origin, guard.name)} turns their -inf into 0"
+        return blamed(
+            site, origin, "masking", symptom, "Guard the scores before the mask is added."
+        )
     masking = (
         e
         for e in Program(program.outputs[:1]).steps
@@ -151,7 +165,6 @@ def in_the_mask(site: Site, program: SiteProgram) -> Site:
     )
     origin = [program.call.origin, *(each.origin or Origin() for each in masking)][-1]
     mass = program.masked_mass(np.where(program.hidden, -np.inf, program.true[0]))
-    symptom = f"a row gives {percent(site.masked_mass)} of its weight to masked keys"
     remedy = (
         f"Scores can sink under the mask's value. With -inf there, those keys get {percent(mass)}."
     )
@@ -161,13 +174,13 @@ def in_the_mask(site: Site, program: SiteProgram) -> Site:
 def in_an_input(
     site: Site,
     program: SiteProgram,
-    unrounded: Mapping[Step, Array],
-    error_with: Callable[[Mapping[Step, Array]], float],
-    wide: Values,
+    unrounded: Held,
+    error_with: Callable[[Held], float],
+    wide: Tables,
 ) -> Site:
     """The input to blame is the one whose rounding alone does most harm."""
     step = max(unrounded, key=lambda each: error_with({each: unrounded[each]}))
-    maker = program.sampler.inputs[step][0].maker
+    maker = program.inputs[step][0].maker
     assert maker
     origin = maker.origin if maker.origin.file else step.origin or Origin()
     given = "a buffer" if maker.is_buffer else "an input"

@@ -3,29 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 
-from ..core import program
 from ..core.dtypes import Array
 from ..core.origins import Origin
 from ..core.program import Kind, Step
-from ..implementations.outputs import as_array
 from .lineage import Overflow
-from .sampling import chosen_rows, row_count, rows_of
+from .sampling import Rows, row_count
 
 VOCABULARY = 1000  # a row of this many scores is over tokens or classes, and not over experts
-SOFTMAXES = {"softmax", "safe_softmax", "log_softmax", "logsumexp"}
+SOFTMAXES = {"_softmax", "_safe_softmax", "_log_softmax", "logsumexp"}
 RANKINGS = {"topk", "sort"}
 EXPONENTIALS = {"exp", "exp2"}
 
 
 @dataclass(frozen=True)
-class Result:
+class SampledResult:
     """Rows of a tensor that a site's step gave."""
 
-    step: Step  # in the shape that the rows are numbered in
-    rows: Array
+    step: Step
+    rows: Rows
     values: Array
     overflow: Overflow | None
 
@@ -39,28 +36,25 @@ class SiteCall:
     is_judged: bool  # of a loop's many calls, most are only counted
     kind: str = ""  # if that does not follow from its operators
     names: set[str] = field(default_factory=set)  # of those operators
-    results: dict[Step, Result] = field(default_factory=dict)  # that no later step of it has read
-    rows: Array | None = None  # of its scores
+    results: dict[Step, SampledResult] = field(
+        default_factory=dict
+    )  # that no later step of it has read
+    rows: Rows | None = None  # of its scores
     calls: int = 1  # of its softmax
     is_unshifted: bool = False  # it takes exp of its scores as they are
 
     def add(self, step: Step, x: torch.Tensor, overflow: Overflow | None) -> None:
         if not self.is_judged and not overflow:
             return
-        self.is_judged, count, table = True, row_count(self.scores.shape), step
-        if x.numel() == count and row_count(step.shape) != count:  # one value for each row
-            table, x = program.reshaped(step, (count, 1)), x.reshape(count, 1)
-        aligned = row_count(table.shape) == count
-        if self.rows is None or (
-            overflow and aligned and not any(e.overflow for e in self.results.values())
-        ):
-            spoilt = (
-                x.amax(-1).flatten().less(np.inf).logical_not() if overflow and aligned else None
-            )
-            wanted = None if spoilt is None else np.flatnonzero(as_array(spoilt))
-            self.rows = chosen_rows(self.scores.shape, wanted)
-        rows = self.rows if aligned else chosen_rows(table.shape)
-        self.results[step] = Result(table, rows, as_array(rows_of(x, rows)), overflow)
+        self.is_judged, count = True, row_count(self.scores.shape)
+        # It has a row, or one value, for each row of the scores.
+        aligned = count in (row_count(step.shape), step.size)
+        if overflow and aligned and not any(each.overflow for each in self.results.values()):
+            spoilt = ~(x.reshape(count, -1).amax(-1) < torch.inf)
+            self.rows = Rows.among(self.scores.shape, int(spoilt.int().argmax()))
+        self.rows = self.rows or Rows.among(self.scores.shape)
+        rows = self.rows if aligned else Rows.among(step.shape)
+        self.results[step] = SampledResult(step, rows, rows.of(x), overflow)
 
     def forget(self, read: Sequence[Step]) -> None:
         for step in read:
@@ -85,7 +79,7 @@ class SiteCall:
             return "sampler"
         if names & {*RANKINGS, "argmax"}:
             return "router"
-        return "loss" if names & {"log_softmax", "logsumexp", "log", "log2"} else "softmax"
+        return "loss" if names & {"_log_softmax", "logsumexp", "log", "log2"} else "softmax"
 
 
 def scores_of(name: str, operand: Step) -> Step:

@@ -1,24 +1,23 @@
 """The rows of a scan, as calls of sites come in. Each row keeps its worst call."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..core.arrays import floats_in
 from ..core.dtypes import FORMATS
 from ..core.errors import describe
 from ..core.origins import Origin
-from ..core.program import Program
+from ..core.program import Program, plain_arithmetic
 from ..core.records import SITE_LIMIT, Site
-from ..references.torch_memory import dtype_of
-from . import faults, fused
+from ..recording.operators import dtype_of, instances, with_tensors
+from . import faults
 from .gathering import SiteCall
 from .lineage import Overflow
-from .measuring import SiteProgram
-from .sampling import TooLargeError
+from .measuring import SiteProgram, TooLargeError
 from .tracking import Tracker
 from .verdicts import judged
 
@@ -26,9 +25,9 @@ _GRAVITY = {"pass": 0, "untested": 1, "fail": 2}
 
 
 class Ledger:
-    def __init__(self, dtype: str | None, left_a_module: Callable[[], None]) -> None:
+    def __init__(self, dtype: str | None) -> None:
         """With no `dtype`, each site has its own narrowest."""
-        self.dtype, self.left_a_module = dtype, left_a_module
+        self.dtype = dtype
         self.rows: dict[tuple[str, str, str], Site] = {}
         self._reported: set[Overflow] = set()
 
@@ -48,7 +47,7 @@ class Ledger:
             self.rows[_key(site)] = replace(known, calls=known.calls + site.calls)
             return None
         try:
-            with np.errstate(all="ignore"):
+            with plain_arithmetic():
                 site = judged(
                     site, SiteProgram(call, tracker.lineage.shortcuts), tracker, bool(overflow)
                 )
@@ -102,7 +101,8 @@ class Ledger:
 
     def unseen(self, module: str, origin: Origin, why: str) -> None:
         site = self._blank(module, origin, "unseen", "")
-        self._enter(replace(site, symptom=f"{why}, which the scan can't see into"))
+        advice = "To judge that, pass a plain model as --against"
+        self._enter(replace(site, symptom=f"{why}, which the scan can't see into. {advice}"))
 
     def fused_layer(
         self,
@@ -119,8 +119,12 @@ class Ledger:
         if earlier:
             self._enter(self._spoilt(site, earlier))
             return earlier
-        error, shape, empty = fused.layer_error(operator, args, kwargs, got)
-        site = replace(site, error=error, shape=shape, verdict="pass")
+        args, kwargs = with_tensors(lambda x: floats_in(x, "float64"), [args, kwargs])
+        true = instances(torch.Tensor, operator(*args, **kwargs))[0]
+        got, true = (x.to_padded_tensor(0) if x.is_nested else x for x in (got, true))
+        error = float(((got - true).abs().sum() / true.abs().sum()).nan_to_num(math.inf, math.inf))
+        empty = got.isnan().any() and true.isnan().any()
+        site = replace(site, error=error, shape=tuple(got.shape), verdict="pass")
         symptom = f"PyTorch's fused layer {faults.off(error)}"
         if empty:
             site = faults.blamed(

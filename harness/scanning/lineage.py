@@ -9,15 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..core.dtypes import Array
+from ..core import cutting
 from ..core.origins import Origin
 from ..core.program import Kind, Program, Step
-from ..implementations.outputs import as_array
-from ..references.torch_memory import Place, dtype_of
+from ..recording.operators import dtype_of
+from ..recording.storages import Place, Storages, is_whole
 
 MOST_MAKERS = 8  # a layer makes q, k and v, and may normalise two of them
 WEIGHTS_AT_ONCE = 2**21  # that are widened
@@ -30,7 +28,7 @@ class Maker:
     origin: Origin
     place: Place  # of its result
     # Writes that result into a wider array. It may keep to these rows, unless they are None.
-    fill: Callable[[Array, Array | None], None]
+    fill: Callable[[torch.Tensor, torch.Tensor | None], None]
     is_buffer: bool = False
     has_inputs: bool = False  # which may have makers of their own
 
@@ -55,41 +53,43 @@ class Input:
     maker: Maker | None
     place: Place
 
-    def __call__(self) -> Array:
-        return as_array(self.tensor)
+    def __call__(self) -> torch.Tensor:
+        return with_float64(self.tensor.detach())
 
-    def unrounded(self, rows: Array | None = None) -> Array:
-        """The whole array, in which only these flat rows need be right."""
-        if not (maker := self.maker):
-            return self()
-        made, place, needed = maker.place, self.place, None
-        if (
-            rows is not None
-            and len(made.shape) == 2
-            and place.strides[-1:] == (1,) == made.strides[1:]
-        ):
-            leading = np.unravel_index(rows, place.shape[:-1] or (1,))
-            starts = place.offset + sum(
-                at * step for at, step in zip(leading, place.strides, strict=False)
-            )
-            within = np.all(starts % made.shape[1] + place.shape[-1] <= made.shape[1])
-            needed = np.unique(starts // made.shape[1]) if within else None
-        size = (
-            made.offset
-            + 1
-            + sum(
-                (length - 1) * step for length, step in zip(made.shape, made.strides, strict=True)
-            )
+    def unrounded(self, selection: cutting.Selection) -> torch.Tensor:
+        """Those positions, as its maker gives them in a wider dtype."""
+        assert self.maker
+        made, like = self.maker.place, self()
+        wide = torch.float32 if like.element_size() < 4 else torch.float64
+        flat = like.new_empty(made.offset + made.span, dtype=wide)
+        self.maker.fill(made.within(flat), self._rows_made(made, selection))
+        return cutting.selected(self.place.within(flat), selection)  # type: ignore[no-any-return]
+
+    def _rows_made(self, made: Place, selection: cutting.Selection) -> torch.Tensor | None:
+        """The rows of a layer's result that hold the selected ones. None if that isn't plain."""
+        place, starts = self.place, torch.tensor(self.place.offset)
+        if len(made.shape) != 2 or not place.strides[-1:] == (1,) == made.strides[1:]:
+            return None
+        for length, stride, some in zip(place.shape[:-1], place.strides, selection, strict=False):
+            starts = starts[..., None] + torch.tensor(some or range(length)) * stride
+        width = made.shape[1]
+        return (
+            (starts // width).unique()
+            if (starts % width + place.shape[-1] <= width).all()
+            else None
         )
-        flat = np.zeros(size, np.float32 if self.tensor.element_size() < 4 else np.float64)
-        maker.fill(made.within(flat), needed)
-        return place.within(flat)
+
+
+def with_float64(x: torch.Tensor) -> torch.Tensor:
+    """On its own device, unless that is one of Apple's GPUs, which have none."""
+    return x.cpu() if x.is_mps else x
 
 
 @dataclass(eq=False)
 class Storage:
     varies: bool = True  # with the model's input; positions and masks do not
     is_weight: bool = False
+    is_the_originals: bool = False  # a weight of the model that the running one was copied from
     unwritten: bool = False  # no operator has given it values
     maker: Maker | None = None
     overflow: Overflow | None = None  # set while it holds NaN or +inf
@@ -102,7 +102,7 @@ class Storage:
 
 class Lineage:
     def __init__(self) -> None:
-        self._storages: dict[StorageWeakRef, Storage] = {}
+        self._storages = Storages(lambda x: Storage())
         self._made: list[list[Storage]] = [[]]  # in each module call that is under way
         self._with_makers: list[Storage] = []
         self._read: list[list[weakref.ref[Input]]] = [[]]
@@ -110,8 +110,7 @@ class Lineage:
         self.shortcuts: weakref.WeakKeyDictionary[Step, torch.Tensor] = weakref.WeakKeyDictionary()
 
     def storage(self, x: torch.Tensor) -> Storage:
-        key = StorageWeakRef(x.untyped_storage())
-        return self._storages.get(key) or self._storages.setdefault(key, Storage())
+        return self._storages[x]
 
     def read(self, x: torch.Tensor) -> Step:
         storage, place = self.storage(x), Place.of(x)
@@ -127,7 +126,7 @@ class Lineage:
     def write(self, x: torch.Tensor, step: Step, is_view: bool) -> None:
         """A write to part of a storage, as to a cache, leaves all of that an input."""
         storage = self.storage(x)
-        if not is_view and not _is_whole(x):
+        if not is_view and not is_whole(x):
             storage.varies |= step.varies
             return
         if not storage.steps:
@@ -168,18 +167,13 @@ class Lineage:
             self._with_makers.pop(0).maker = None
 
     def forget_the_dead(self) -> None:
-        for key in [key for key in self._storages if key.expired()]:
-            storage = self._storages.pop(key)
+        for storage in self._storages.forget_the_dead():
             storage.steps, storage.maker = {}, None
 
 
-def _is_whole(x: torch.Tensor) -> bool:
-    return x.numel() * x.element_size() == x.untyped_storage().nbytes()
-
-
 def _by_its_steps(place: Place, step: Step) -> Maker:
-    def fill(result: Array, rows: Array | None) -> None:
-        result[...] = Program([step]).run()[0]
+    def fill(wide: torch.Tensor, rows: torch.Tensor | None) -> None:
+        wide.copy_(Program([step]).run()[0])
 
     return Maker(step.origin or Origin(), place, fill, has_inputs=True)
 
@@ -188,20 +182,19 @@ def by_a_layer(origin: Origin, result: torch.Tensor, operands: Sequence[Any]) ->
     """`operands` are those of mm, or of addmm."""
     *bias, x, weight = operands
 
-    def fill(wide: Array, rows: Array | None) -> None:
+    def fill(wide: torch.Tensor, rows: torch.Tensor | None) -> None:
         kept: Any = slice(None) if rows is None else rows
-        dtype, width = getattr(torch, wide.dtype.name), max(1, WEIGHTS_AT_ONCE // len(weight))
+        taken, width = x[kept].to(wide), max(1, WEIGHTS_AT_ONCE // len(weight))
         for start in range(0, wide.shape[1], width):
             columns = slice(start, start + width)
-            part = x[kept].to("cpu", dtype) @ weight[:, columns].to("cpu", dtype)
-            added = sum(each.expand(wide.shape)[:, columns][kept].to("cpu", dtype) for each in bias)
-            wide[kept, columns] = as_array(part + added)
+            added = sum(each.expand(wide.shape)[:, columns][kept].to(wide) for each in bias)
+            wide[kept, columns] = taken @ weight[:, columns].to(wide) + added
 
     return Maker(origin, Place.of(result), fill)
 
 
 def by_a_cast(narrow: torch.Tensor, original: torch.Tensor, is_buffer: bool) -> Maker:
-    def fill(wide: Array, rows: Array | None) -> None:
-        wide[...] = as_array(original)
+    def fill(wide: torch.Tensor, rows: torch.Tensor | None) -> None:
+        wide.copy_(original)
 
     return Maker(Origin(), Place.of(narrow), fill, is_buffer)

@@ -1,108 +1,189 @@
-"""Run a model once in each dtype, under the watcher."""
+"""Run a model once in one dtype, under the watcher and beside its twin."""
 
 import contextlib
-import copy
 import itertools
-import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves
 
 from ..core.errors import UsageError, describe
-from ..core.records import SCAN, Cell, Site, Verdict
+from ..core.origins import raised_at
+from ..core.records import SCAN, Cell, ModelOutput
 from ..core.settings import Settings
-from ..implementations.outputs import as_array
-from ..references.torch_memory import dtype_of
-from ..references.torch_recorder import Origins
+from ..recording.operators import Origins, dtype_of
+from ..recording.restoring import as_found
+from ..implementations.adapters.compiled import eagerly
+from . import casting
+from .fixes import fix_for
+from .layers import Shadows
 from .ledger import Ledger
-from .lineage import by_a_cast
-from .tracking import is_plain
+from .twins import Returned, Twins, plain_run
 from .watching import Watcher
 
 NO_SITE = (
     "no softmax, logsumexp, attention or top-k ran, and no result is named logits. Code outside "
     "PyTorch's operators can't be seen"
 )
-COMPILED = (
-    "Its compiled parts were run as plain PyTorch, so the compiler's own steps are not judged."
+COMPILED = "Its output is that of its compiled code. Sites and layers were judged in plain PyTorch."
+NOT_CAST = (
+    "its copy in {0} did not run, or not all of it. That happens where code is bound to the "
+    "original, as compiled and traced code is. Cast the model to {0} first, and scan that"
 )
-FEWEST_LEVELS = 8  # distinct values in a buffer whose repeats show that it was rounded
 
 
 def scan_once(
     name: str,
-    target: str | None,
     model: Any,
     inputs: Any,
     dtype: str | None,
     settings: Settings,
-    progress: Callable[[float], None],
+    against: Any = None,
+    progress: Callable[[float], None] = lambda share: None,
 ) -> Cell:
     """With a `dtype`, it is a copy of the model that runs."""
-    if not isinstance(model, torch.nn.Module):
-        raise UsageError(f"scan takes a torch.nn.Module, not {type(model).__name__}.")
+    _check(model, inputs, against)
+    start, left = time.perf_counter(), itertools.count(1)
+    run = ModelRun(model, inputs, dtype, against, settings.grad)
+    run.watcher.on_leaving = lambda: progress(min(1.0, next(left) / len(run.watcher.names)))
+    with warnings.catch_warnings(action="ignore"):
+        run.watch()
+        cell = run.judged(Cell(name, SCAN, run.dtype_name(), None, settings, "untested"))
+    return replace(cell, seconds=time.perf_counter() - start)
+
+
+def _check(model: Any, inputs: Any, against: Any) -> None:
+    for each in (model, model if against is None else against):
+        if not isinstance(each, Module):
+            raise UsageError(f"scan takes a torch.nn.Module, not {type(each).__name__}.")
     if not isinstance(inputs, torch.Tensor | tuple | list | Mapping) and not callable(inputs):
         raise UsageError(
             "inputs is a tensor, a tuple of arguments, a dictionary of keywords, or a function "
             f"that takes the model and runs it; not {type(inputs).__name__}."
         )
-    start, reason, left = time.perf_counter(), "", itertools.count(1)
-    running, modules = _converted(model, dtype) if dtype else model, len(list(model.modules()))
-    ledger = Ledger(dtype, lambda: progress(min(1.0, next(left) / modules)))
-    watcher = Watcher(running, ledger, Origins(_run.__code__), settings.grad)
-    _note_rounded_buffers(watcher, model, running)
-    if dtype and callable(inputs):
-        running.register_forward_pre_hook(
-            lambda _, *given: _cast(watcher, given, dtype), with_kwargs=True
-        )
-    elif dtype:
-        inputs = _cast(watcher, dict(inputs) if isinstance(inputs, Mapping) else inputs, dtype)
-    try:
-        with _uncompiled():
-            _run(watcher, running, inputs, settings.grad)
-    except UsageError:
-        raise
-    except Exception as error:
-        reason = f"the model raised {describe(error)}"
-    sites = tuple(ledger.rows.values())
-    verdict, reason = _verdict(sites, reason, settings.grad)
-    own = next((dtype_of(each) for each in model.parameters() if each.is_floating_point()), "")
-    compiled = any(hasattr(e, "_orig_mod") or e._compiled_call_impl for e in model.modules())
-    return Cell(
-        name,
-        SCAN,
-        dtype
-        or next((each.dtype for each in sites if each.dtype.endswith("16")), own or "float32"),
-        target,
-        settings,
-        verdict,
-        reason,
-        sites=sites,
-        seconds=time.perf_counter() - start,
-        notes=(COMPILED,) * bool(compiled),
-    )
 
 
-def _verdict(sites: tuple[Site, ...], obstacle: str, grad: bool) -> tuple[Verdict, str]:
-    if any(each.verdict == "fail" for each in sites):
-        return "fail", obstacle
-    untested = (
-        f"in {each.module or 'the model'}, {each.symptom}"
-        for each in sites
-        if each.verdict == "untested"
-    )
-    reason = obstacle or next(untested, "") or ("" if sites else NO_SITE)
-    if grad and not reason and not any(each.kind.endswith("gradient") for each in sites):
-        reason = "no backward pass went through any site"
-    return "untested" if reason else "pass", reason
+class ModelRun:
+    def __init__(
+        self, model: Module, inputs: Any, dtype: str | None, against: Module | None, grad: bool
+    ) -> None:
+        self.original, self.inputs, self.dtype, self.against = model, inputs, dtype, against
+        self.model, originals = casting.converted(model, dtype) if dtype else (model, {})
+        floats = (*self.model.parameters(), *(() if dtype else tree_leaves(inputs)))
+        sizes = [x.element_size() for x in floats if torch.is_tensor(x) and x.is_floating_point()]
+        is_narrow = dtype.endswith("16") if dtype else min(sizes, default=4) < 4
+        wide = torch.float32 if is_narrow or against else torch.float64
+        shadows = None if against else Shadows(wide, originals)
+        self.watcher = Watcher(self.model, Ledger(dtype), shadows, Origins(_run.__code__), grad)
+        self.twins = Twins(self.watcher, self._pairs(), wide)
+        self.obstacle = ""  # to its running as it was meant to
+        casting.note_rounded_buffers(self.watcher.lineage, model, self.model)
+
+    def _pairs(self) -> dict[Module, Module]:
+        if self.against is None:
+            return {self.model: self.original}
+        trusted = dict(self.against.named_modules())
+        own = ((name.replace("_orig_mod.", ""), x) for name, x in self.model.named_modules())
+        return {module: trusted[name] for name, module in own if name in trusted}
+
+    def watch(self) -> None:
+        model, inputs, dtype, lineage = self.model, self.inputs, self.dtype, self.watcher.lineage
+        with as_found(self.original, inputs), eagerly(), contextlib.ExitStack() as hooks:
+            if not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
+                hooks.enter_context(self.twins.hooked())
+            if dtype:
+
+                def cast(module: Module, *given: Any) -> Any:
+                    return (
+                        given if self.watcher.paused else casting.cast_inputs(lineage, given, dtype)
+                    )
+
+                if callable(inputs):
+                    hooks.enter_context(model.register_forward_pre_hook(cast, with_kwargs=True))
+                else:
+                    (inputs,) = cast(model, dict(inputs) if isinstance(inputs, Mapping) else inputs)
+                self.watcher.forbid(self.original.parameters())
+            try:
+                _run(self.watcher, model, inputs, self.watcher.grad)
+            except UsageError:
+                raise
+            except (Exception, SystemExit) as error:
+                place = raised_at(error)
+                self.obstacle = f"the model raised {describe(error)}" + f", at {place}" * bool(
+                    place
+                )
+        was_compiled = any(each._compiled_call_impl for each in self.original.modules())
+        if dtype and (self.watcher.ran_the_original or was_compiled or not self._ran_in(dtype)):
+            self.obstacle = self.obstacle or NOT_CAST.format(dtype)
+
+    def _ran_in(self, dtype: str) -> bool:
+        return getattr(torch, dtype) in self.watcher.dtypes
+
+    def dtype_name(self) -> str:
+        narrow = (x.dtype for x in self.watcher.ledger.rows.values() if x.dtype.endswith("16"))
+        own = (dtype_of(x) for x in self.model.parameters() if x.is_floating_point())
+        return self.dtype or next(itertools.chain(narrow, own), "float32")
+
+    def _output_again(self) -> ModelOutput | None:
+        """Of its first call, with nothing watching: compiled code then runs compiled."""
+        assert self.twins.first_call
+        args, kwargs, true = self.twins.first_call
+        if self.dtype:
+            args, kwargs = casting.cast_inputs(self.watcher.lineage, (args, kwargs), self.dtype)
+        result = plain_run(self.model, args, kwargs)
+        return Returned.of(self.model, result, args, kwargs).against(true)
+
+    def judged(self, cell: Cell) -> Cell:
+        watcher, twins, outputs = self.watcher, self.twins, self.twins.outputs
+        layers = watcher.shadows.layers.values() if watcher.shadows else twins.judged_layers()
+        cell = replace(cell, sites=tuple(watcher.ledger.rows.values()), layers=tuple(layers))
+        if watcher.ran_compiled_code and twins.first_call and not self.obstacle:
+            try:
+                outputs, cell = (
+                    [*filter(None, [self._output_again()])],
+                    replace(cell, notes=(COMPILED,)),
+                )
+            except Exception as error:
+                self.obstacle = f"its compiled code raised {describe(error)}"
+        cell = replace(cell, output=max(outputs, key=lambda each: each.harm, default=None))
+        verdicts = {x.verdict for x in cell.sites} | {x.verdict for x in cell.layers}
+        if "fail" in verdicts or (cell.output and cell.output.harm > 1):
+            return replace(cell, verdict="fail", reason=self.obstacle, fix=self._fix(cell))
+        reason = self.obstacle or self._doubt(cell)
+        return replace(cell, verdict="untested" if reason else "pass", reason=reason)
+
+    def _doubt(self, cell: Cell) -> str:
+        """Why a run in which nothing failed would still be no pass."""
+        for site in (each for each in cell.sites if each.verdict == "untested"):
+            return f"in {site.module or 'the model'}, {site.symptom}"
+        if self.twins.obstacle:
+            return f"its wide twin raised {self.twins.obstacle}"
+        if not cell.output and (self.against or self.watcher.ran_compiled_code):
+            return "it returned nothing that could be compared with its twin's result"
+        if not cell.sites and not self.against:
+            return NO_SITE
+        if self.watcher.grad and not any(each.kind.endswith("gradient") for each in cell.sites):
+            return "no backward pass went through any site"
+        return ""
+
+    def _fix(self, cell: Cell) -> Any:
+        if not cell.output or self.obstacle or not cell.dtype.endswith("16") or cell.notes:
+            return None
+        errors = {x.module: x.error for x in cell.layers if x.verdict == "fail"}
+        for site in (each for each in cell.sites if each.verdict == "fail"):
+            errors[site.module] = max(site.error, site.input_error, errors.get(site.module, 0))
+        suspects = sorted(errors, key=errors.__getitem__, reverse=True)
+        if "" in errors and cell.layers:  # its logits, which the last layers make
+            suspects += [each.module for each in cell.layers if each.module][-1:]
+        return fix_for(self.model, suspects, cell.dtype, cell.output.harm, self._output_again)
 
 
-def _run(watcher: Watcher, model: torch.nn.Module, inputs: Any, grad: bool) -> None:
+def _run(watcher: Watcher, model: Module, inputs: Any, grad: bool) -> None:
     weights = [each for each in model.parameters() if each.requires_grad]
     with watcher.watching():
         if callable(inputs):
@@ -138,68 +219,3 @@ def _gradients(result: Any, leaves: list[torch.Tensor]) -> list[Any]:
         noise = torch.randn(y.shape, generator=generator) / y.numel() ** 0.25
         cotangent = (noise if y.ndim else torch.ones(())).to(y)
     return list(torch.autograd.grad(y, leaves, cotangent, allow_unused=True))
-
-
-@contextlib.contextmanager
-def _uncompiled() -> Iterator[None]:
-    compiler = "torch._dynamo" in sys.modules
-    stance = torch.compiler.set_stance("force_eager") if compiler else contextlib.nullcontext()
-    with stance, warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Using `torch.compile.module.` when there are global hooks"
-        )
-        yield
-
-
-def _converted(model: torch.nn.Module, dtype: str) -> torch.nn.Module:
-    """As a deep copy and then `to`, without a second set of wide weights on the way."""
-    copies: dict[int, Any] = {}
-    for x in (each for each in (*model.parameters(), *model.buffers()) if each.is_floating_point()):
-        cast = x.detach().to(getattr(torch, dtype), copy=True)
-        is_parameter = isinstance(x, torch.nn.Parameter)
-        copies[id(x)] = torch.nn.Parameter(cast, x.requires_grad) if is_parameter else cast
-    try:
-        return copy.deepcopy(model, copies)
-    except (TypeError, RuntimeError) as error:
-        raise UsageError(
-            f"dtype needs a copy of the model, but that raised {describe(error)}"
-        ) from None
-
-
-def _cast(watcher: Watcher, inputs: Any, dtype: str) -> Any:
-    def cast(x: torch.Tensor) -> torch.Tensor:
-        if not x.is_floating_point() or dtype_of(x) == dtype:
-            return x
-        # A mask at the lowest value of its dtype stays at the lowest.
-        lowest, narrow = torch.finfo(x.dtype).min, getattr(torch, dtype)
-        result = x.to(narrow).masked_fill(x == lowest, torch.finfo(narrow).min)
-        watcher.lineage.storage(result).maker = by_a_cast(result, x.detach(), is_buffer=False)
-        return result
-
-    return tree_map_only(torch.Tensor, cast, inputs)
-
-
-def _note_rounded_buffers(
-    watcher: Watcher, model: torch.nn.Module, running: torch.nn.Module
-) -> None:
-    """A table of biases or positions may have lost its values to a narrow dtype."""
-    for original, x in zip(model.buffers(), running.buffers(), strict=True):
-        if not is_plain(x) or not x.is_floating_point() or x.element_size() > 2:
-            continue
-        true = original if original.element_size() > 2 else _before_rounding(x)
-        if true is not None and not torch.equal(true.clamp(min=-1e4), x.to(true).clamp(min=-1e4)):
-            watcher.lineage.storage(x).maker = by_a_cast(x, true, is_buffer=True)
-
-
-def _before_rounding(x: torch.Tensor) -> torch.Tensor | None:
-    """A ramp that has turned into stairs was rounded, and is smoothed again. All else is exact."""
-    values = as_array(torch.atleast_1d(x)).astype(np.float32)
-    rises, spacing = (
-        np.abs(np.diff(values)),
-        np.ldexp(torch.finfo(x.dtype).eps, np.frexp(values)[1] - 1),
-    )
-    flat, least = (rises == 0) & (values[..., 1:] != 0), rises == spacing[..., 1:]
-    if min(flat.sum(), least.sum()) < FEWEST_LEVELS or len(np.unique(values)) < FEWEST_LEVELS:
-        return None
-    noise = np.random.default_rng(0).random(values.shape, np.float32) - np.float32(0.5)
-    return torch.from_numpy(values + spacing * noise * (values != 0)).reshape(x.shape).to(x.device)

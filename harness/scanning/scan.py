@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..core.dtypes import USUAL_DTYPES
 from ..core.errors import choose, require
-from ..core.records import Cell, Run
+from ..core.records import Run
 from ..core.settings import DType, File, Settings, parse_settings
 from ..reports.files import check_outputs
 from ..reports.messages import cell_lines
@@ -27,7 +27,7 @@ class Scan:
 
     @property
     def passed(self) -> bool:
-        """Whether it found sites, and every one was tested and sound."""
+        """Whether its output, its layers and its sites were all tested, and sound."""
         return self.run.exit_status == 0
 
     @property
@@ -38,6 +38,16 @@ class Scan:
     def sites(self) -> pd.DataFrame:
         """A row for each module, line and dtype."""
         return self.report.sites
+
+    @functools.cached_property
+    def layers(self) -> pd.DataFrame:
+        """A row for each module that has steps of its own, and dtype."""
+        return self.report.layers
+
+    @property
+    def output_error(self) -> float:
+        """How far the model's output is from its twin's, in the worst dtype. NaN if it has none."""
+        return max((each.output.error for each in self.run.cells if each.output), default=math.nan)
 
     def __bool__(self) -> bool:
         return self.passed
@@ -52,13 +62,15 @@ def scan(
     dtype: DType | Sequence[DType] | None = None,
     grad: bool = False,
     *,
+    against: Any = None,
     out: File | None = None,
 ) -> Scan:
-    """Run a PyTorch model once, and judge each softmax in it with the steps around it.
+    """Run a PyTorch model, and judge its output, each layer, and each softmax in it.
 
     `inputs` is a tensor, a tuple of arguments, a dictionary of keywords, or a function that takes
     the model and runs it. With `dtype`, a copy in that dtype is run. With `grad`, the sites'
-    backward passes are judged too. `out` is a folder for the report.
+    backward passes are judged too. `against` is a trusted model that this one is a port of.
+    `out` is a folder for the report.
 
     >>> import softfuzz, torch
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Softmax(-1))
@@ -71,7 +83,7 @@ def scan(
     require("torch", "torch")
     from .model_run import scan_once
 
-    cells = tuple(scan_once(name, None, model, inputs, each, settings) for each in dtypes)
+    cells = tuple(scan_once(name, model, inputs, each, settings, against) for each in dtypes)
     run = Run(versions(), hardware(), cells)
     if out is not None:
         Report(run).write(out)

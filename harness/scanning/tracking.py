@@ -6,25 +6,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..core import program
+from ..core.arrays import numbers
 from ..core.origins import Origin
 from ..core.program import Kind, Step
-from ..implementations.outputs import as_array
-from ..references.torch_memory import dtype_of
-from ..references.torch_recorder import newest_node
-from ..references.torch_steps import Call, instances, mapped, steps_of
-from . import fused
-from .lineage import Lineage, Overflow, by_a_layer
+from ..recording import fused
+from ..recording.operators import dtype_of, instances, is_dense, named, newest_node, with_tensors
+from ..recording.torch_calls import Call
+from ..recording.torch_steps import steps_of
+from .lineage import Lineage, Overflow, by_a_layer, with_float64
 
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "embedding")
-ALONG_AN_AXIS = ("topk", "sort", "cat", "scatter", "max", "argmax")
 RANGES = ("arange", "linspace")
 LONGEST_CHAIN = 150  # of steps; past it a tensor counts as an input, as in a recurrent loop
 LONGEST_TOTAL = 20_000  # likewise, for a single number
-LARGE = 2**18  # values, which are not worked out whole for the sake of a far smaller result
+LARGEST_WHOLE = 2**18  # values that are worked out for the sake of a far smaller result
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Operation:
     """An operator's call, once it has run."""
 
     operator: Any
-    name: str  # without the underscores around it
+    name: str
     args: Any
     kwargs: Mapping[str, Any]
     operands: Sequence[torch.Tensor]
@@ -59,8 +57,9 @@ def is_view(operator: Any) -> bool:
 
 
 def is_plain(x: torch.Tensor) -> bool:
-    dense = x.layout == torch.strided and not (x.is_nested or x.is_quantized or x.is_meta)
-    return dense and type(x) in (torch.Tensor, torch.nn.Parameter)
+    """Whether its values lie in its own storage. A subclass that has its own operators' may not."""
+    wraps = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return is_dense(x) and not x.is_meta and not wraps
 
 
 class Tracker:
@@ -75,8 +74,9 @@ class Tracker:
             return bool(storages[0].steps)
         seeded = torch.Tag.nondeterministic_seeded in operator.tags and not fused.is_attention(name)
         unsteady = seeded or (torch.Tag.dynamic_output_shape in operator.tags and name != "index")
-        weighty = name in (*PRODUCTS, "to_copy") and any(each.is_weight for each in storages)
-        return not (unsteady or weighty or "empty" in name or name == "nll_loss_backward")
+        weighty = name in (*PRODUCTS, "_to_copy") and any(each.is_weight for each in storages)
+        unfollowed = "empty" in name or "::" in name or name == "nll_loss_backward"
+        return not (unsteady or weighty or unfollowed)
 
     def record(self, done: Operation, read: Any) -> list[Step]:
         """`read` has its arguments as steps, if it takes any. Returns those of its results."""
@@ -112,32 +112,42 @@ class Tracker:
         storage, operands = self.lineage.storage(x), done.operands
         storage.unwritten = "empty" in done.name and x.numel() > 0
         if not step and any(self.lineage.storage(each).is_weight for each in operands):
-            storage.is_weight = done.name == "to_copy"
+            storage.is_weight = done.name == "_to_copy"
             if done.name in ("mm", "addmm") and not done.kwargs:
                 self.lineage.made_by(storage, by_a_layer(done.origin, x, operands))
 
     def _steps(self, done: Operation, read: Any) -> list[Step]:
         operator, name, (args, kwargs) = done.operator, done.name, read
-        if fused.is_attention(name) or name == "nll_loss_forward":
-            return fused.steps_of(
-                name, fused.named(operator, done.args, done.kwargs), self.lineage.read
-            )
+        device = with_float64(done.results[0].new_empty(0)).device
+        call = Call(operator, name, args, kwargs, done.results, device)
+        if fused.is_attention(name):
+            return fused.steps_of(call)
+        if name == "nll_loss_forward":
+            return [self._summed_loss(named(operator, done.args, done.kwargs))]
         if not any(x.is_floating_point() for x in (*done.operands, *done.results)):
             return []
         if name in RANGES:  # positions, which their dtype may round
-            true = operator(*done.args, **{**done.kwargs, "dtype": torch.float64, "device": "cpu"})
-            given = program.given(as_array(true))
-            return [
-                program.pointwise(
-                    "cast", Kind.ARITHMETIC, np.copy, [given], dtype_of(done.results[0])
-                )
-            ]
-        full_name = operator.overloadpacket.__name__.removesuffix("_")
-        steps = steps_of(Call(operator, full_name, args, kwargs, done.results))
-        if name in ALONG_AN_AXIS and _is_along_rows(done):
-            for step in steps:
-                step.by_rows = len(step.shape) == done.operands[0].ndim
-        return steps
+            true = operator(*done.args, **{**done.kwargs, "dtype": torch.float64, "device": device})
+            given = [program.given(true)]
+            return [program.pointwise("cast", Kind.ARITHMETIC, program.same, given, call.dtype)]
+        return steps_of(call)
+
+    def _summed_loss(self, given: Mapping[str, Any]) -> Step:
+        """nll_loss, from the log-probabilities at the labels. The others are too many to keep."""
+        x, labels = torch.atleast_2d(given["self"]), given["target"].reshape(-1)
+        kept = labels != given["ignore_index"]
+        picked = x.gather(1, (labels * kept).long()[:, None])[:, 0].where(kept, 0)
+        weights = kept if given["weight"] is None else kept * given["weight"][labels * kept]
+        weights = with_float64(weights).double()
+        shape = () if given["reduction"] else tuple(given["target"].shape)
+
+        def loss(log_p: torch.Tensor) -> torch.Tensor:
+            terms: torch.Tensor = -log_p * weights
+            return (terms, terms.sum() / weights.sum(), terms.sum())[given["reduction"]].reshape(
+                shape
+            )
+
+        return Step("sum", Kind.SUM, loss, [self.lineage.read(picked)], shape, dtype_of(x))
 
     def _overflow(
         self, done: Operation, steps: Sequence[Step]
@@ -159,9 +169,7 @@ class Tracker:
         return found
 
     def read(self, args: Any, kwargs: Any) -> Any:
-        return mapped(
-            lambda x: self.lineage.read(x) if isinstance(x, torch.Tensor) else x, [args, kwargs]
-        )
+        return with_tensors(self.lineage.read, [args, kwargs])
 
 
 _NO_FACTS = Facts()
@@ -169,19 +177,13 @@ _NO_FACTS = Facts()
 
 def _is_a_summary(done: Operation, x: torch.Tensor) -> bool:
     """Whether a result is far smaller than a large operand, which it takes all of to work out."""
-    if done.is_view or done.name in (*PRODUCTS, "nll_loss_forward") or x.numel() > LARGE:
+    if done.is_view or done.name in (*PRODUCTS, "nll_loss_forward") or x.numel() > LARGEST_WHOLE:
         return False
-    return any(each.numel() > max(LARGE, 8 * x.numel()) for each in done.operands)
+    return any(each.numel() > max(LARGEST_WHOLE, 8 * x.numel()) for each in done.operands)
 
 
 def _range(x: torch.Tensor) -> tuple[float, float]:
     if not x.is_floating_point() or not x.numel() or x.element_size() == 1:
         return 0, 0
-    low, high = x.aminmax()
-    return low.item(), high.item()
-
-
-def _is_along_rows(done: Operation) -> bool:
-    axis, first = fused.named(done.operator, done.args, done.kwargs).get("dim"), done.operands[0]
-    alike = all(x.shape[:-1] == first.shape[:-1] for x in done.operands)
-    return alike and axis in (-1, first.ndim - 1)
+    low, high = numbers(*x.aminmax())
+    return low, high

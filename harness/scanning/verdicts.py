@@ -1,18 +1,19 @@
 """From one call of a site to its row: its errors, its headroom and its verdict."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+import torch
 
-from ..budgets.softmax_steps import SOUND
+from ..core.arrays import beside
 from ..core.dtypes import FORMATS, Array, floats_as
-from ..core.program import Step
+from ..core.program import Program
 from ..core.records import SITE_LIMIT, Site, Stored
+from ..core.softmax_steps import SOUND
 from . import faults
 from .gathering import EXPONENTIALS, SOFTMAXES
-from .measuring import SiteProgram, Values, share_off
+from .measuring import Held, SiteProgram, Tables, share_off
 from .tracking import Tracker
 
 FACTORS = (2, 4, 8, 16, 64, 256, 4096)  # by which the scores are made to grow
@@ -38,6 +39,8 @@ def judged(site: Site, program: SiteProgram, tracker: Tracker, overflowed: bool)
     site = replace(site, headroom=float(_headroom(site, program, tracker, wide[0])), verdict="pass")
     if error > (GRADIENT_LIMIT if backward else SITE_LIMIT):
         site = faults.in_a_step(site, program)
+    elif not backward and program.swallowed[1] > SITE_LIMIT:
+        site = faults.in_an_epsilon(site, program)
     elif site.masked_mass > SITE_LIMIT:
         site = faults.in_the_mask(site, program)
     elif input_error > SITE_LIMIT:
@@ -47,35 +50,31 @@ def judged(site: Site, program: SiteProgram, tracker: Tracker, overflowed: bool)
     return replace(site, scores=_saved(program, wide[0])) if site.verdict == "fail" else site
 
 
-def input_error_of(program: SiteProgram, wide: Values) -> float:
+def input_error_of(program: SiteProgram, wide: Tables) -> float:
     """The model's own inputs against these wider ones."""
     if program.is_over_tokens and program.kind != "logits":
         return program.perplexity_error(program.true[0], wide[0])
     return program.error(program.true, wide)
 
 
-def _unrounded_inputs(program: SiteProgram) -> tuple[Mapping[Step, Array], Values]:
+def _unrounded_inputs(program: SiteProgram) -> tuple[Held, Tables]:
     """The inputs before their rounding, and the results from those.
 
     A layer is run again only if half a unit of noise in its result would matter.
     """
-    inputs = {
-        step: pair
-        for step, pair in program.sampler.inputs.items()
-        if pair[0].maker and step in program.steps
-    }
+    inputs = program.inputs
     if not inputs:
         return {}, program.true
     if not any(given.maker and given.maker.is_buffer for given, _ in inputs.values()):
-        rng, noisy = np.random.default_rng(0), dict(program.samples)
-        for step in (each for each in noisy if each.varies and each.dtype in FORMATS):
-            x = noisy[step]
-            spacing = np.ldexp(2 * FORMATS[step.dtype].unit, np.frexp(x)[1] - 1) * (x != 0)
-            noise = rng.random((1, *x.shape[1:]) if x.ndim > 2 else x.shape, np.float32) - 0.5
-            noisy[step] = x + spacing * noise
+        rng, noisy = np.random.default_rng(0), dict(program.starts)
+        for step, x in program.starts.items():
+            if step.varies and step.format:
+                spacing = torch.exp2(x.abs().nan_to_num().log2().floor()) * (2 * step.format.unit)
+                noise = rng.random(x.shape[-2:], np.float32) - 0.5
+                noisy[step] = x + spacing * beside(x, noise)
         if input_error_of(program, guessed := program.run(noisy)) < SITE_LIMIT / 2:
             return {}, guessed
-    arrays = {step: given.unrounded(rows) for step, (given, rows) in inputs.items()}
+    arrays = {step: given.unrounded(selection) for step, (given, selection) in inputs.items()}
     return arrays, program.run(arrays)
 
 
@@ -89,9 +88,15 @@ def _headroom(site: Site, program: SiteProgram, tracker: Tracker, true: Array) -
     if call.is_unshifted and call.scores.dtype in FORMATS:
         limits.append(math.log(FORMATS[call.scores.dtype].largest))
     room: float = np.divide(min(limits), site.largest_score)
-    for step, size in program.sizes_of_steps().items():
-        real = tracker.fact(program.sampler.originals[step]).peak if step.name == "matmul" else 0
-        room = min(room, np.divide(FORMATS[step.dtype].largest, max(size, real)))
+    sizes = {
+        step: np.abs(table).max(where=~program.hidden, initial=0)
+        for step, table in program.earlier_scores.items()
+    }
+    # A product's largest value is known from the real run, in whichever row it lies.
+    products = (x for x in Program([call.scores]).steps if x.name == "matmul" and x.varies)
+    sizes |= {step: tracker.fact(step).peak for step in products}
+    for step, size in sizes.items():
+        room = min(room, np.divide(FORMATS[step.dtype].largest, size))
     worst = max(site.error, site.input_error)
     if worst > SITE_LIMIT:
         return min(room, SITE_LIMIT / worst) if worst < math.inf else min(room, 1)

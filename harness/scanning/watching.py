@@ -1,9 +1,10 @@
 """Watch a model's operators as they run, unchanged, and gather the calls of its sites."""
 
 import contextlib
+import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,27 +14,48 @@ from torch.utils._pytree import tree_leaves
 
 from ..core.origins import Origin
 from ..core.program import Kind, Program, Step
-from ..references.torch_recorder import Mode, Origins, is_composite, newest_node
-from ..references.torch_steps import changed_by, instances, results_of
-from . import fused
+from ..implementations.adapters.compiled import is_within_compiled_code
+from ..recording import fused
+from ..recording.operators import (
+    Mode,
+    Origins,
+    changed_by,
+    instances,
+    is_composite,
+    name_of,
+    named,
+    newest_node,
+    results_of,
+)
 from .gathering import EXPONENTIALS, RANKINGS, SOFTMAXES, SiteCall, is_a_choice, scores_of
+from .layers import Shadows
 from .ledger import Ledger
 from .tracking import PRODUCTS, Operation, Tracker, is_plain, is_view
 
 ALWAYS_JUDGED = 4  # calls of a site. Later ones are judged ever more seldom, or when scores grow.
 GROWTH = 1.25
-OWN_NAMESPACES = ("aten", "prim", "profiler", "c10d", "_c10d_functional")
+# Whole layers, of which only the result can be seen.
+FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 FORGETTING = 200  # operators, after which the tensors that have died are let go
 
 
 class Watcher(Mode):
-    supports_higher_order_operators = True
-
     def __init__(
-        self, model: torch.nn.Module, ledger: Ledger, origins: Origins, grad: bool
+        self,
+        model: torch.nn.Module,
+        ledger: Ledger,
+        shadows: Shadows | None,
+        origins: Origins,
+        grad: bool,
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        """With no `shadows`, the layers are held to another model's, custom kernels and all."""
+        super().__init__()
         self.model, self.ledger, self.origins, self.grad = model, ledger, origins, grad
+        self.shadows = shadows
+        self.on_leaving: Callable[[], None] = lambda: None  # a module
+        self.paused = False  # while a twin runs
+        self.dtypes: set[torch.dtype] = set()  # in which steps were done
+        self.ran_compiled_code = self.ran_the_original = False
         self.tracker = Tracker()
         self.lineage = self.tracker.lineage
         self.names = {module: name for name, module in model.named_modules()}
@@ -64,6 +86,11 @@ class Watcher(Mode):
             yield
         self.close()
 
+    def forbid(self, weights: Iterable[torch.Tensor]) -> None:
+        """Those of the model that this one is a copy of."""
+        for weight in filter(is_plain, weights):
+            self.lineage.storage(weight).is_the_originals = weight.is_floating_point()
+
     def close(self) -> None:
         with torch._C._DisableTorchDispatch(), torch.no_grad():
             self._close(0)
@@ -76,6 +103,10 @@ class Watcher(Mode):
         return module in self.names and (not built_in or _has_parameters(module))
 
     def _enter(self, module: torch.nn.Module, args: Any) -> None:
+        if self.paused:
+            return
+        if self.shadows and module in self.names:
+            self.shadows.enter()
         if self._is_own_call(module):
             if len(self.modules) == 1:
                 self.close()
@@ -86,16 +117,20 @@ class Watcher(Mode):
                 self.lineage.enter()
 
     def _leave(self, module: torch.nn.Module, args: Any, result: Any) -> None:
-        if not self._is_own_call(module):
+        if self.paused or module not in self.names:
             return
         with torch._C._DisableTorchDispatch(), torch.no_grad():
+            if self.shadows:
+                self.shadows.leave(self.names[module], result)
+            if not self._is_own_call(module):
+                return
             if len(self.modules) == 2:
                 self._returned(result)
             if _has_parameters(module):
                 self._close(len(self.modules))
                 self.lineage.leave(self._is_kept)
         self.modules.pop()
-        self.ledger.left_a_module()
+        self.on_leaving()
 
     def _returned(self, result: Any) -> None:
         """Logits that the model returns go into a softmax outside it."""
@@ -123,31 +158,47 @@ class Watcher(Mode):
 
     def _is_kept(self, step: Step) -> bool:
         """A backward pass works from the scores, and not from their rounded softmax."""
-        return self.grad and step.name in SOFTMAXES
+        return self.grad and step.kind is Kind.SOFTMAX and not step.is_backward
 
     # Operators.
 
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, node = kwargs or {}, torch._C._current_autograd_node()
+    def called(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        node = torch._C._current_autograd_node()
         self.went_back |= bool(node)
         if node and not self.grad:
-            return operator(*args, **kwargs)
-        if operator.namespace not in OWN_NAMESPACES:
-            self.ledger.unseen(self.modules[-1], self.origins.current(), f"it calls {operator}")
             return operator(*args, **kwargs)
         if is_composite(operator):
             with self:
                 if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
-        name = operator.overloadpacket.__name__.strip("_")
-        operands = instances(torch.Tensor, [args, kwargs])
-        if name in fused.LAYERS:
+        name, origin = name_of(operator), self.origins.current()
+        self.ran_compiled_code = self.ran_compiled_code or is_within_compiled_code()
+        if not self.shadows or node:
+            return self._followed(operator, name, origin, args, kwargs)
+        wide = self.shadows.operands(operator, name, args, kwargs)
+        result = self._followed(operator, name, origin, args, kwargs)
+        if wide and not self.shadows.follow(operator, origin, wide, args, kwargs, result):
+            self._unseen(origin, f"it calls {name}")
+        return result
+
+    def _unseen(self, origin: Origin, why: str) -> None:
+        if self.shadows:
+            self.ledger.unseen(self.modules[-1], origin, why)
+
+    def _followed(self, operator: Any, name: str, origin: Origin, args: Any, kwargs: Any) -> Any:
+        node, operands = torch._C._current_autograd_node(), instances(torch.Tensor, [args, kwargs])
+        if name in FUSED_LAYERS:
             result = operator(*args, **kwargs)
-            self._fused_layer(operator, name, args, kwargs, result)
+            self._fused_layer(operator, origin, args, kwargs, result)
             return result
-        if not all(map(is_plain, operands)):
+        if fused.is_attention(name) and (
+            unknown := fused.unfollowed(named(operator, args, kwargs))
+        ):
+            self._unseen(origin, f"its fused attention has {unknown}")
+            return operator(*args, **kwargs)
+        if operator.namespace == "higher_order" or not all(map(is_plain, operands)):
+            if fused.is_attention(name) or name in (*SOFTMAXES, *EXPONENTIALS):
+                self._unseen(origin, f"it calls {name} on a special kind of tensor")
             return operator(*args, **kwargs)
         if node and self.open and not self.backward:  # a training step has gone on to its gradient
             self._close(0)
@@ -169,13 +220,12 @@ class Watcher(Mode):
         if not results or not all(map(is_plain, results)):
             return result
         module = self.node_modules.get(node._sequence_nr(), "") if node else self.modules[-1]
-        done = Operation(
-            operator, name, args, kwargs, operands, results, module, self.origins.current()
-        )
+        done = Operation(operator, name, args, kwargs, operands, results, module, origin)
         if unwritten and not is_view(operator) and "like" not in name and "new" not in name:
-            self.ledger.unseen(
-                module, done.origin, "it reads what code outside PyTorch has written"
-            )
+            self._unseen(origin, "it reads what code outside PyTorch has written")
+        if not is_view(operator):
+            self.dtypes.update(x.dtype for x in results)
+            self.ran_the_original |= any(self.lineage.storage(x).is_the_originals for x in operands)
         steps = self.tracker.record(done, read)
         if self.grad and not node:
             self.node_modules[newest_node()] = module
@@ -185,12 +235,14 @@ class Watcher(Mode):
             self.lineage.forget_the_dead()
         return result
 
-    def _fused_layer(self, operator: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+    def _fused_layer(
+        self, operator: Any, origin: Origin, args: Any, kwargs: Any, result: Any
+    ) -> None:
         operands, (first, *_) = instances(torch.Tensor, args), instances(torch.Tensor, result)
         earlier = next(
             filter(None, (self.lineage.storage(x).overflow for x in operands if is_plain(x))), None
         )
-        origin = self.origins.current()
+        self.dtypes.add(first.dtype)
         overflow = self.ledger.fused_layer(
             self.modules[-1], origin, operator, args, kwargs, first, earlier
         )
@@ -260,9 +312,6 @@ class Watcher(Mode):
             scores = fused.scores_behind(steps[0])
             call = self._opened(done.module, done.origin, scores, self.tracker.fact(read[0]).peak)
             call.kind = "attention"
-            if fused.named(done.operator, done.args, done.kwargs).get("dropout_p"):
-                self.open.remove(call)
-                self.ledger.unseen(done.module, done.origin, "its fused attention has dropout")
             return call
         if (
             done.name in (*SOFTMAXES, *RANKINGS, *EXPONENTIALS)

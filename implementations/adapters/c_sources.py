@@ -76,7 +76,7 @@ class Source:
             self.command = (
                 *shlex.split(os.environ.get(variable) or usual),
                 *("-O2", "-shared", "-fPIC", *_LINKING, "-Dmain=softfuzz_main"),
-                *("-include", path, "-x", language, "-", "-x", "none"),
+                *("-x", language, "-", "-x", "none"),
                 # -w would silence the errors that tell float from double.
                 *(flag for flag in shlex.split(cflags) if flag not in ("-w", "--no-warnings")),
                 *("-lm", "-o"),
@@ -84,8 +84,12 @@ class Source:
         except ValueError as error:
             raise UsageError(f"Cannot read ${variable} and --cflags: {error}") from None
 
+    def before(self, wrapper: str) -> str:
+        """Not through -include, which would put the file into each other one in --cflags too."""
+        return f'#include "{self.path}"\n{wrapper}'
+
     def build(self, wrapper: str) -> ctypes.CDLL:
-        built = _build(self.command, wrapper)
+        built = _build(self.command, self.before(wrapper))
         if isinstance(built, str):
             raise CompileError(built)
         return built
@@ -174,7 +178,7 @@ def _entry(source: Source, call: Call, dtype: str) -> Entry:
         scope: dict[str, Any] = {"ctypes": ctypes, "library": library}
         exec(declaration, scope)
         text = (
-            f"import ctypes, subprocess, tempfile\nwrapper = {wrapper!r}\n"
+            f"import ctypes, subprocess, tempfile\nwrapper = {source.before(wrapper)!r}\n"
             "with tempfile.TemporaryDirectory() as folder:\n"
             f"    command = [*{source.command!r}, folder + '/kernel.so']\n"
             "    subprocess.run(command, input=wrapper.encode(), check=True)\n"

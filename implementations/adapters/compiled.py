@@ -18,6 +18,29 @@ def is_compiled(value: Any) -> bool:
     return "_torchdynamo_orig_callable" in getattr(value, "__dict__", ())
 
 
+def is_within_compiled_code() -> bool:
+    """Whether the caller is in a function that torch.compile wraps, compiled now or not."""
+    frame = sys._getframe().f_back if "torch._dynamo" in sys.modules else None
+    while frame and frame.f_code.co_name != "compile_wrapper":
+        frame = frame.f_back
+    return frame is not None
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Compiled code runs as plain PyTorch, as it must under a dispatch mode."""
+    with contextlib.ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(sys.modules["torch"].compiler.set_stance("force_eager"))
+        if bias := sys.modules.get("torch.nn.attention.bias"):
+            # Its inherited constructor fails under any dispatch mode. It never uses its own values.
+            blank, kind = bias.torch.empty(0), bias.CausalBias
+            if "__new__" not in vars(kind):
+                kind.__new__ = lambda kind, *sizes, **named: kind._make_subclass(kind, blank)
+                stack.callback(delattr, kind, "__new__")
+        yield
+
+
 @contextlib.contextmanager
 def without_fallback() -> Iterator[None]:
     """For one call, at whatever depth it reaches compiled code. The user's settings come back."""

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ...core.arrays import as_array
 from ...core.dtypes import Array
 from ...core.errors import UnsupportedError, UsageError, describe, require
 from ...core.signatures import Signature
 from ..kernel import Binding, Spec, Traits
-from ..outputs import as_array
 from ..stopwatch import DeviceStopwatch, Stopwatch
 
 Function = Callable[..., Any]

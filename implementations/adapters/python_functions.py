@@ -18,6 +18,16 @@ from .compiled import without_fallback
 from .frameworks import FRAMEWORKS, bind_expression, differentiated
 from .inference import InferringKernel, candidates, package_of
 
+_LISTED = """\
+def listed(result, keys):  # its arrays, in the order of the reference's
+    if hasattr(result, '__dataclass_fields__') and not hasattr(result, 'keys'):
+        result = vars(result)
+    if hasattr(result, 'keys'):
+        result = [result[key] for key in dict.fromkeys(keys) if key in result.keys()]
+    if isinstance(result, (list, tuple)):
+        return [array for part in result for array in listed(part, keys)]
+    return [result] if hasattr(result, 'shape') else []"""
+
 
 def load(
     spec: Spec,
@@ -122,6 +132,12 @@ def _bind(spec: Spec, function: Callable[..., Any], setup: str, framework: str) 
                 f"{error}. Choose the op with --op, or give example arguments with --like."
             ) from None
     expression = f"f({', '.join([names, *_assignments(keywords)])})"
+    namespace = {"f": function}
+    if signature.result_keys is not None:
+        exec(_LISTED, namespace)
+        setup += f"\n{_LISTED}"
+        expression = f"listed({expression}, {list(signature.result_keys)})"
+        expression += "[0]" * (len(signature.returns) == 1)
     if spec.settings.rowwise:
         rows = f"zip({names})" if "," in names else names
         # A copy of each, as the function may reuse its buffer.
@@ -133,7 +149,9 @@ def _bind(spec: Spec, function: Callable[..., Any], setup: str, framework: str) 
         expression,
         gradient=differentiated(spec),
         setup=setup,
-        namespace={"f": function},
+        namespace=namespace,
+        # KernelBench runs a solution so.
+        decorator="@torch.no_grad()\n" * bool(spec.settings.task and not differentiated(spec)),
     )
 
 

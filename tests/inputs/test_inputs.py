@@ -61,7 +61,7 @@ def test_every_format_gives_the_same_rows(name, save):
         "My logits\n\na;b;c\n1,5;-2,25;100\n0,5;-inf;3\n",
         "1.5\t−2.25\t1E+02\t\n.5\t-Infinity\t+3\t\n",
         "token,a,b,c\nplay,1.5,-2.25,100\n##ing,0.5,-inf,3\n",
-        "piece,a,b,c\n#,1.5,-2.25,100\n# a remark, with commas, too many, for it, here\nx,0.5,-inf,3\n",
+        "piece,a,b,c\n#,1.5,-2.25,100\n# a remark, with, too, many, commas\nx,0.5,-inf,3\n",
         "prompt,a,b,c\n<|im_start|>a|b;c,1.5,-2.25,100\n<|im_start|>d|e;f,0.5,-inf,3\n",
         'said,a,b,c\n"the cat\nsat, 4",1.5,-2.25,100\nb,0.5,-inf,3\n',
         "token,a,b,c\n1999,1.5,-2.25,100\n3.14,0.5,-inf,3\n",

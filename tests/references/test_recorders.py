@@ -15,8 +15,11 @@ import torch.nn.functional as F
 import softfuzz
 from softfuzz import UsageError
 from softfuzz import formula as f
-from softfuzz.core.program import Program
-from softfuzz.references import pieces, torch_recorder
+from softfuzz.core import cutting
+from softfuzz.core.program import Kind, Program
+from softfuzz.noise import pieces
+from softfuzz.recording import torch_recorder
+from softfuzz.recording.results import flattened
 from softfuzz.references.reference import Reference
 from zoo.reference_pairs import PAIRS
 
@@ -117,24 +120,66 @@ def test_a_record_gives_pytorchs_own_float64_result(reference):
     passes_and_a_larger_result_fails(reference(X), reference, X)
 
 
+def in_pieces(record, limit):
+    """Its outputs, and the size of the largest array that was computed for them."""
+    outputs = [torch.full(step.shape, math.nan, dtype=torch.float64) for step in record.outputs]
+    largest = 0
+    for piece in pieces.pieces(pieces.Piece.of(dict(enumerate(record.outputs))), limit):
+        computed = (x for x in piece.program.steps if x.kind not in (Kind.GIVEN, Kind.VIEW))
+        largest = max([largest, *(step.size for step in computed)])
+        for at, values in zip(piece.steps, piece.program.run(), strict=True):
+            cutting.selected(outputs[at], piece.selections[at]).copy_(values)
+    return outputs, largest
+
+
+def with_gradients(reference):
+    def both(*given):
+        given = [x.detach().requires_grad_(x.is_floating_point()) for x in given]
+        y = reference(*given)
+        floats = [x for x in given if x.requires_grad]
+        return y, *torch.autograd.grad(y.sin().sum(), floats, materialize_grads=True)
+
+    return both
+
+
 @pytest.mark.parametrize("name", PAIRS)
 def test_a_record_in_pieces_gives_what_it_gives_whole(name, monkeypatch):
     reference, examples = PAIRS[name].reference, PAIRS[name].examples(torch.float64)
+    if all(map(torch.is_tensor, examples)) and "weighted" not in name:  # its weights have none
+        reference = with_gradients(reference)
     monkeypatch.setattr(torch_recorder, "HUGE", 20)
-    for constant, value in {"LARGE": 20, "PIECE": 80, "FEWEST_ROWS": 2}.items():
-        monkeypatch.setattr(pieces, constant, value)
-    _, _, record = Reference.find(reference, examples)
-    with np.errstate(all="ignore"):
-        parts = [piece.run()[0].ravel() for _, piece in pieces.in_pieces(record)]
-    own = reference(*examples).detach().ravel()
-    np.testing.assert_allclose(np.concatenate(parts), own, rtol=1e-5, atol=1e-6)
+    outputs, _ = in_pieces(Reference.find(reference, examples)[2], 80)
+    for found, own in zip(outputs, flattened(reference(*examples))[1], strict=True):
+        torch.testing.assert_close(found, own.double(), rtol=1e-5, atol=1e-6)
 
 
-def test_no_piece_holds_the_logits_whole():
-    h, w, labels = torch.randn(512, 4), torch.randn(8000, 4), torch.arange(512)
-    _, _, record = Reference.find(lambda h, w: F.cross_entropy(h @ w.T, labels), [h, w])
-    ((_, program),) = pieces.in_pieces(record)
-    assert max(step.size for step in program.steps) < 512 * 8000 / 4
+@pytest.mark.parametrize("reference", STEPS)
+def test_each_operator_is_cut_only_where_it_can_be(reference):
+    (found,), _ = in_pieces(Reference.find(reference, [X.double()])[2], 4)
+    torch.testing.assert_close(found, reference(X.double()).double(), rtol=1e-6, atol=1e-12)
+
+
+def shifted_loss(h, w, labels):
+    logits = (h @ w.T)[:, :-1].float().contiguous()
+    return F.cross_entropy(logits.view(-1, len(w)), labels[:, 1:].flatten())
+
+
+@pytest.mark.parametrize(
+    ("reference", "shapes"),
+    [
+        (lambda h, w: shifted_loss(h, w, torch.arange(66).view(2, 33)), [(2, 33, 4), (300, 4)]),
+        (F.scaled_dot_product_attention, [(1, 1, 128, 4)] * 3),
+        (
+            functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True),
+            [(2, 4, 32, 4), (2, 2, 32, 4), (2, 2, 32, 4)],
+        ),
+    ],
+)
+def test_no_piece_holds_the_logits_whole_nor_their_gradient(reference, shapes):
+    examples, both = [torch.randn(shape).double() for shape in shapes], with_gradients(reference)
+    outputs, largest = in_pieces(Reference.find(both, examples)[2], 2048)
+    assert largest <= 2 * 2048
+    torch.testing.assert_close(outputs, [y.double() for y in both(*examples)], rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", PAIRS)

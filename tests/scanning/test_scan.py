@@ -1,4 +1,5 @@
 import copy
+import json
 import linecache
 import math
 from pathlib import Path
@@ -90,6 +91,13 @@ def test_a_nan_that_the_model_takes_out_again_is_no_fault():
     assert not softfuzz.scan(Applying(lambda z: attend(z, False)), torch.randn(4, 16))
 
 
+@pytest.mark.parametrize(("offset", "passed"), [(0, True), (-100, False)])
+def test_an_epsilon_may_not_swallow_a_softmax_that_is_written_by_hand(offset, passed):
+    model = Applying(lambda z: (e := z.exp()) / (e.sum(-1, keepdim=True) + 1e-9))
+    model.layer.bias.data += offset
+    assert softfuzz.scan(model, torch.randn(4, 16)).passed == passed
+
+
 def test_near_ties_in_a_router_are_no_fault():
     router = Applying(lambda z: z.sigmoid().topk(8).indices, 256)
     assert softfuzz.scan(router, torch.randn(100, 16), dtype="bfloat16")
@@ -118,20 +126,18 @@ def test_fused_attention_is_seen_through_both_ways():
     assert 0 < sites.error.max() < 1e-5
 
 
-def test_the_model_and_the_generators_are_left_as_one_plain_run_leaves_them():
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_the_model_its_inputs_and_its_gradients_are_left_as_they_were(dtype):
     def train(model):
-        functional.cross_entropy(model(x), torch.arange(4)).backward()
+        functional.cross_entropy(model(x.mul_(2)), torch.arange(4)).backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
 
-    x, model = torch.randn(4, 16), nn.Sequential(nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 4))
-    twin, states = copy.deepcopy(model), []
-    for run in (lambda: train(twin), lambda: softfuzz.scan(model, train, grad=True)):
-        torch.manual_seed(1)
-        run()
-        states.append(torch.get_rng_state())
-    softfuzz.scan(model, train, dtype=["float16", "float32"])
-    assert torch.equal(*states)
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
-    assert torch.equal(model[2].weight.grad, twin[2].weight.grad)
+    x, model = torch.ones(4, 16), nn.Sequential(nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 4))
+    model[2].bias.grad = torch.ones(4)
+    before = copy.deepcopy(model.state_dict())
+    assert softfuzz.scan(model, train, dtype, grad=True).run.cells[0].sites
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert (model[2].weight.grad, model[2].bias.grad.sum(), x.sum()) == (None, 4, 64)
 
 
 def test_a_loops_calls_are_one_row_and_a_late_fault_is_found():
@@ -147,6 +153,7 @@ def test_a_loops_calls_are_one_row_and_a_late_fault_is_found():
 
 @torch.library.custom_op("tests::hidden_softmax", mutates_args=())
 def hidden_softmax(x: torch.Tensor) -> torch.Tensor:
+    assert x.dtype == torch.float32
     return x.softmax(-1)
 
 
@@ -183,7 +190,7 @@ def test_the_command_saves_what_replay_and_inputs_take(cli, write):
     result = cli("scan m.py:model --dtype float16,float32 --junit junit.xml")
     assert (result.returncode, "1 failed, 1 passed" in result.stdout) == (1, True)
     assert "no-shift" in ElementTree.parse("junit.xml").find(".//failure").text
-    assert Path("softfuzz-report/report.html").read_text().count("<svg") == 2
+    assert Path("softfuzz-report/report.html").read_text().count("<svg") == 3
     (scores,) = Path("softfuzz-report").glob("scores-*.npz")
     assert np.load(scores)["scores"].shape == (4, 12)
     assert not softfuzz.check("naive", inputs=scores, dtype="float16")
@@ -191,22 +198,88 @@ def test_the_command_saves_what_replay_and_inputs_take(cli, write):
     assert cli("replay softfuzz-report").returncode == 0
 
 
-def test_a_folder_of_the_hubs_format_needs_no_code():
+def test_a_folder_of_the_hubs_format_needs_no_code_and_runs_none_of_its_own(cli):
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast, RobertaConfig, RobertaForMaskedLM
 
-    from softfuzz.scanning.targets import loader
-
-    words = Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))
+    words = Tokenizer(models.WordLevel({"a": 0, "b": 2}, "a"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("tiny")
-    config = GPT2Config(vocab_size=8, n_embd=8, n_layer=2, n_head=2)
-    GPT2LMHeadModel(config).save_pretrained("tiny")
-    result = softfuzz.scan(*loader("hf:tiny", "a b a")("bfloat16"))
-    assert result.sites[["kind", "shape"]].values.tolist()[1:] == [
-        ["attention", (1, 2, 3, 3)],
-        ["logits", (1, 3, 8)],
-    ]
-    assert "transformer.h.0-1.attn" in repr(result)
-    with pytest.raises(softfuzz.UsageError, match="Cannot load hf:"):
-        loader("hf:./nowhere", None)(None)
+    PreTrainedTokenizerFast(tokenizer_object=words, model_max_length=3).save_pretrained("tiny")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = RobertaConfig(vocab_size=8, num_hidden_layers=2, max_position_embeddings=5, **sizes)
+    RobertaForMaskedLM(config).save_pretrained("tiny")
+    file = Path("tiny/config.json")
+    named = {"attn_implementation": "nobody/kernel", "auto_map": {"AutoConfig": "own.Config"}}
+    file.write_text(json.dumps(json.loads(file.read_text()) | named))
+    Path("tiny/own.py").write_text("open('sprung', 'w')")
+    result = cli("scan hf:tiny --dtype bfloat16 --text", "a b a b a b")
+    assert (result.returncode, Path("sprung").exists()) == (0, False), result.stderr
+    assert "layer.0-1.attention.self" in result.stdout
+    assert "(1, 2, 3, 3)" in Path("softfuzz-report/sites.csv").read_text()
+
+
+def test_a_model_can_neither_exit_for_the_command_nor_write_into_its_json(cli, write):
+    source = """
+        import os, time, torch
+        class Model(torch.nn.Softmax):
+            def forward(self, x):
+                print("running", flush=True)
+                if x.dtype == torch.float16:
+                    os._exit(0)
+                time.sleep(60 * (x.dtype == torch.bfloat16))
+                return super().forward(x)
+        def load():
+            return Model(-1), torch.randn(4, 8)
+        """
+    write("m.py", source)
+    result = cli("scan m.py:load --dtype float64,bfloat16,float16 --json --timeout 1")
+    lines = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [line["verdict"] for line in lines] == ["pass", "untested", "untested"]
+    assert ("--timeout" in lines[1]["message"], result.returncode) == (True, 2)
+
+
+@pytest.mark.parametrize(("guarded_first", "passed"), [(True, True), (False, False)])
+def test_a_guard_against_infinities_must_not_unmask_the_future(guarded_first, passed):
+    def attend(z):
+        future, scores = torch.full((9, 9), -math.inf).triu(1), z @ z.mT / 4
+        scores = scores if guarded_first else scores + future
+        scores = torch.where(scores.isinf(), 0, scores)
+        return (scores + future if guarded_first else scores).softmax(-1) @ z
+
+    (site,) = softfuzz.scan(Applying(attend), torch.randn(9, 16)).run.cells[0].sites
+    assert site.verdict == ("pass" if passed else "fail")
+    assert passed or (site.cause, site.step) == (
+        "masking",
+        "torch.where(scores.isinf(), 0, scores)",
+    )
+
+
+@pytest.mark.parametrize("name", ["flash", "efficient", "flash, heads first"])
+def test_a_gpus_fused_attention_has_its_causal_mask_at_the_bottom_right(name):
+    q, k, v = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 7, 8), torch.randn(1, 2, 7, 8)
+    true = functional.scaled_dot_product_attention(q, k, v, torch.ones(3, 7).tril(4).bool())
+    if name != "flash, heads first":
+        q, k, v, true = (x.transpose(1, 2) for x in (q, k, v, true))
+    operator, rest = {
+        "flash": ("_flash_attention_forward", (None, None, 3, 7, 0.0, True, False)),
+        "efficient": ("_efficient_attention_forward", (*[None] * 5, 0.0, 2)),
+        "flash, heads first": ("_scaled_dot_product_flash_attention", (0.0, True)),
+    }[name]
+    counted = len(getattr(torch.ops.aten, operator).default._schema.returns)
+
+    class Model(nn.Module):
+        def forward(self, q, k, v):
+            return getattr(torch.ops.aten, operator)(q, k, v, *rest)[0]
+
+    for factor, passed in ((1, True), (1.1, False)):
+        library = torch.library.Library("aten", "IMPL")
+        others = [
+            0 if "Int" in str(x.type).title() else torch.zeros(1)
+            for x in getattr(torch.ops.aten, operator).default._schema.returns
+        ]
+        library.impl(
+            operator, lambda q, *_, f=factor, o=others, **__: (true.to(q) * f, *o[1:counted]), "CPU"
+        )
+        result = softfuzz.scan(Model(), (q, k, v))
+        library._destroy()
+        assert (list(result.sites.kind), result.passed) == (["attention"], passed)

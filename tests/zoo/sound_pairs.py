@@ -8,8 +8,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from softfuzz.core.arrays import as_tensor
 from softfuzz.implementations.outputs import as_array
-from softfuzz.references.torch_steps import as_tensor
 from zoo import attention_kernels, fused_kernels, gpu_kernels, kernels
 
 from .plain_references import reference_of

@@ -21,6 +21,17 @@ def as_container(result: Any) -> Any:
     return list(result) if isinstance(result, tuple | list) else result
 
 
+def keys_of(tree: Tree) -> tuple[Any, ...] | None:
+    """Of all its dictionaries, in order. None if it is one result, or a plain list of several."""
+    if not isinstance(tree, dict | list):
+        return None
+    parts = list(tree.values()) if isinstance(tree, dict) else tree
+    if parts is tree and parts[1:] and all(isinstance(each, int) for each in parts):
+        return None
+    inner = (key for part in parts for key in keys_of(part) or ())
+    return (*tree, *inner) if isinstance(tree, dict) else tuple(inner)
+
+
 def flattened(result: Any) -> tuple[Tree, list[Any]]:
     """Anything but an array or a number, such as a cache or a name, counts as None."""
     leaves: list[Any] = []

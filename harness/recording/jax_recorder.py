@@ -12,12 +12,12 @@ import numpy as np
 from jax.extend import core
 
 from ..core import program
+from ..core.arrays import as_array, row_sums
 from ..core.dtypes import FORMATS, Array
 from ..core.errors import UsageError, describe
 from ..core.naming import dtype_name
 from ..core.origins import Origin, origin_of
 from ..core.program import Kind, Program, Step
-from ..implementations.outputs import as_array
 from .results import OpaqueError, Tree, flattened
 
 # JAX compiles each primitive anew for each shape, so the common ones run in NumPy.
@@ -97,7 +97,16 @@ def _step(equation: Any, at: int, operands: Sequence[Step]) -> Step:
     if kind is Kind.PRODUCT:
         terms = operands[1].size // min(operands[1].shape[:2] + operands[1].shape[-2:])
     adds = kind in (Kind.COMPOSITE, Kind.PRODUCT)
-    return Step(name, kind, run, operands, shape, dtype, max(terms, 1) if adds else 1)
+    step = Step(name, kind, run, operands, shape, dtype, max(terms, 1) if adds else 1)
+    step.in_tf32 = kind is Kind.PRODUCT and _may_use_tf32(dtype, equation.params)
+    return step
+
+
+def _may_use_tf32(dtype: str, params: dict[str, Any]) -> bool:
+    """On a GPU it does, unless it is asked for the highest precision."""
+    asked = str(params.get("precision"))
+    exact = "HIGHEST" in asked or "F32_F32_F32" in asked.replace("TF32", "")
+    return dtype == "float32" and not exact and jax.default_backend() == "gpu"
 
 
 def _bound(primitive: Any, arrays: Sequence[Any], params: dict[str, Any]) -> Any:
@@ -154,7 +163,8 @@ def _product(
     if not a.holds_floats:
         return None
     left, right = map(stacked, (a, b), *dimension_numbers)
-    product = program.matrix_product(np.matmul, left, program.permuted(right, [0, 2, 1]), dtype)
+    product = program.matrix_product(left, program.transposed(right), dtype)
+    product.in_tf32 = _may_use_tf32(dtype, params)
     return program.reshaped(product, shape)
 
 
@@ -168,7 +178,7 @@ RULES: dict[str, Callable[..., Step | None]] = {
     "convert_element_type": _converted,
     "broadcast_in_dim": _broadcast,
     "transpose": lambda shape, dtype, x, permutation: program.permuted(x, permutation),
-    "reduce_sum": _reduction("sum", Kind.SUM, program.row_sums),
+    "reduce_sum": _reduction("sum", Kind.SUM, row_sums),
     "reduce_max": _reduction("amax", Kind.MOVE, lambda a: a.max(-1, keepdims=True)),
     "dot_general": _product,
 }
@@ -216,7 +226,9 @@ def _origin(traceback: Any) -> Origin:
     return Origin()
 
 
-def record(call: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Tree, Program]:
+def record(
+    call: Callable[..., Any], arguments: Sequence[Any], device: str | None = None
+) -> tuple[Tree, Program]:
     leaves, layout = jax.tree.flatten(list(arguments), is_leaf=lambda x: x is None)
     places = [
         at
@@ -244,11 +256,13 @@ def record(call: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Tree, Pr
     return trees[0], Program(_followed(closed.jaxpr, closed.consts, inputs, backward=False))
 
 
-def called(call: Callable[..., Any], arguments: Sequence[Any], dtype: str) -> Any:
+def called(
+    call: Callable[..., Any], arguments: Sequence[Any], dtype: str
+) -> tuple[Tree, list[Any]]:
     """Run code that can't be recorded, on arrays of this dtype."""
     with jax.enable_x64(True):
         given = [jax.numpy.asarray(x) if isinstance(x, np.ndarray) else x for x in arguments]
-        return jax.tree.map(np.asarray, call(*given))
+        return flattened(jax.tree.map(np.asarray, call(*given)))
 
 
 def differentiated(

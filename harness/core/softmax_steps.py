@@ -1,4 +1,4 @@
-"""The softmax family in plain NumPy, with a place for a rounding or a mistake at each step."""
+"""The softmax family, with a place for a rounding or a mistake at each step."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,33 +6,38 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import Array
-from ..core.program import Kind, Step, row_sums
+from .arrays import AnyArray as Array
+from .arrays import namespace, row_maxima, row_sums
+from .program import Kind, Step, same
 
 Change = Callable[[Array], Array]
 
 
-def same(x: Array) -> Array:
-    return x
-
-
 def peak(x: Array) -> Array:
     """Each row's maximum, or 0 if that is infinite."""
-    top = x.max(axis=-1, keepdims=True, initial=-np.inf)
-    return np.where(np.isinf(top), 0, top)
+    top, xp = row_maxima(x), namespace(x)
+    return xp.where(xp.isinf(top), 0.0, top)
+
+
+def exp(x: Array) -> Array:
+    return namespace(x).exp(x)
+
+
+def log(x: Array) -> Array:
+    return namespace(x).log(x)
 
 
 @dataclass(frozen=True)
 class SoftmaxSteps:
     """With its defaults it is sound. Its methods have the names of a program's steps."""
 
-    work: Change = same  # rounds the result of each step, which it may overwrite
+    work: Change = same  # rounds the result of each step
     load: Change = same
     summed: Change = same  # from the logits to those that reach the maximum and the sum
     shift: Change = peak
     term_shift: Change | None = None  # of the terms of the sum, if not the same
-    exp: Change = np.exp
-    log: Change = np.log
+    exp: Change = exp
+    log: Change = log
     total: Change = row_sums  # of the exponentials
     other_sums: Change = row_sums
     probability: Change = same
@@ -73,7 +78,7 @@ class SoftmaxSteps:
 
     def softmax(self, x: Array) -> Array:
         if self.absorbed:
-            return self.work(np.exp(self._log_p(x)))
+            return self.work(exp(self._log_p(x)))
         _, _, exponentials, total = self._parts(x)
         return self.probability(self.work(exponentials / total))
 

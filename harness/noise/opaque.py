@@ -1,0 +1,84 @@
+"""The noise of code that can only be called, as far as it can be told from outside."""
+
+import random
+
+import numpy as np
+
+from ..budgets.precision import Precision
+from ..core.dtypes import FORMATS, Array, is_float, wide
+from ..core.program import Kind, Opaque, zeros_and_ones
+from ..core.records import REALISTIC
+from ..core.softmax_steps import peak
+from .rounding import FUNCTION_LOSS
+from .runs import lost
+from .scatter import MASKING, Scatter
+
+FLOAT32 = FORMATS["float32"]
+FEW_UNITS = 20  # bits of float32 that its arguments keep, so that each call rounds anew
+
+
+class OpaqueNoise:
+    """The code's own float32 errors, scaled to the dtype, and those of rounding its arguments."""
+
+    def __init__(self, opaque: Opaque, precision: Precision) -> None:
+        self.opaque, self.precision, self.true = opaque, precision, opaque.true
+        self.has_choices = True  # for all that is known
+        self._floats = {
+            at: wide(each) for at, each in enumerate(opaque.arguments) if is_float(each)
+        }
+        self._native = self._call(self._floats, "float32")
+        pairs = zip(self._native, self.true, strict=True)
+        # If it works in float64 whatever it is given, its own errors tell nothing.
+        self._rounds = any(
+            (own.astype(np.float32) != true.astype(np.float32))[np.isfinite(true)].any()
+            for own, true in pairs
+        )
+
+    def is_loud(self, seed: int) -> bool:
+        return False
+
+    def _call(self, floats: dict[int, Array], dtype: str) -> list[Array]:
+        """A call in which an output has another shape tells nothing of its errors."""
+        arguments = [floats.get(at, x) for at, x in enumerate(self.opaque.arguments)]
+        pairs = zip(self.opaque.call(arguments, dtype), self.true, strict=True)
+        return [each if each.shape == true.shape else true for each, true in pairs]
+
+    def stray(self, seed: int) -> list[Array]:
+        scatter = Scatter(random.Random(seed), coherent=seed % 2 == 1, flushes=False)
+        near, moved = dict(self._floats), dict(self._floats)
+        for at, x in self._floats.items():
+            if not zeros_and_ones(x):
+                near[at] = wide(np.asarray(scatter(x, FEW_UNITS, FLOAT32), np.float32))
+                moved[at] = x + self._rounding_of(x, scatter)
+        outputs = self._call(moved, "float64")
+        own = zip(self._call(near, "float32"), self._call(near, "float64"), strict=True)
+        steps, sums = self.precision.steps, self.precision.sums
+        gain = (steps.unit + sums.unit * self._units_of_a_plain_sum(scatter, seed)) / FLOAT32.unit
+        bits = min(steps.precision, sums.precision - FUNCTION_LOSS)
+        for at, (narrow, exact) in enumerate(own):
+            if is_float(exact):
+                error = np.nan_to_num(narrow - exact, posinf=0, neginf=0)
+                outputs[at] = scatter(np.asarray(outputs[at] + gain * error), bits, steps)
+        return outputs
+
+    def _rounding_of(self, x: Array, scatter: Scatter) -> Array:
+        """As of x − max: a stable kernel's error does not grow with an offset of the whole row."""
+        sizes = np.where(np.abs(x) < MASKING, np.abs(x), 0)
+        spread = sizes
+        if self._rounds and x.ndim:
+            spread = np.minimum(sizes, np.nan_to_num(peak(x) + peak(-np.where(sizes, x, peak(x)))))
+        if self.precision.grade != "fused":
+            sizes = np.minimum(sizes, REALISTIC)
+        steps, sums = self.precision.steps, self.precision.sums
+        return np.asarray(scatter.own_errors(x) * (spread * steps.unit + sizes * 2 * sums.unit))
+
+    def _units_of_a_plain_sum(self, scatter: Scatter, seed: int) -> float:
+        """Its sums are hidden, and may be pairwise. A kernel's may be a loop over exp(x − max)."""
+        x = np.atleast_1d(max(self._floats.values(), key=np.size, default=np.zeros(1)))
+        terms = np.exp(x - peak(x)).astype(self.precision.sums.dtype)
+        totals = scatter.total_of_a_loop(terms, backwards=seed % 4 >= 2)
+        shares = totals[..., 0] / terms.sum(-1, np.longdouble) - 1
+        return float(np.abs(np.nan_to_num(shares)).max(initial=0)) / self.precision.sums.unit / 2
+
+    def overflowing(self) -> list[Array]:
+        return list(map(lost, self._native, self.true))

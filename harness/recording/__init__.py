@@ -1,0 +1,1 @@
+"""PyTorch and JAX code as programs of steps."""
