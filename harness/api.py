@@ -179,7 +179,7 @@ def _run(
 ) -> Run:
     check_outputs(out=out, baseline=baseline, reads=[job.settings.inputs for job in jobs])
     # A kernel may change directory, and files must still go where they were named.
-    with Kernels(isolate=False) as kernels, contextlib.chdir(os.getcwd()):
+    with Kernels(isolate=False) as kernels, contextlib.chdir(os.getcwd()), _left_alone(jobs):
         run = run_jobs(
             jobs, kernels, dtypes, workers=parse_jobs(workers), baseline=known, bench=bench
         )
@@ -189,6 +189,15 @@ def _run(
         run, inputs = inputs_in(Path(out or _scratch_folder().name), run)
         write_files(inputs)
     return run
+
+
+def _left_alone(jobs: Sequence[Job]) -> contextlib.AbstractContextManager[None]:
+    """A module that is checked gets its buffers, caches and gradients back."""
+    if "torch" not in sys.modules:
+        return contextlib.nullcontext()
+    from .recording.restoring import as_found
+
+    return as_found([job.target for job in jobs], watching=False)
 
 
 @functools.cache

@@ -3,14 +3,14 @@
 import contextlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from ..core.dtypes import Array
 from ..core.errors import OutOfTimeError, UnsupportedError, UsageError
 from .builtin import BUILTINS
-from .kernel import Kernel, Outcome, Spec, Target, Traits
+from .kernel import Kernel, Outcome, Spec, T, Target, Traits
 from .loading import is_native, load
 from .process import Child, ChildError
 
@@ -28,12 +28,10 @@ def _load(spec: Spec) -> Traits:
     return _loaded[spec].traits
 
 
-def _call(
-    spec: Spec, arguments: Sequence[Array], layouts: Sequence[str], span: float
-) -> tuple[Outcome, str]:
-    """With the kernel's source, which changes once a call has shown its framework."""
+def _call(spec: Spec, method: str, *arguments: Any) -> tuple[Any, Traits]:
+    """With the kernel's traits, which change once a call has shown its framework."""
     kernel = _loaded[spec]
-    return kernel(arguments, layouts, span), kernel.traits.source
+    return getattr(kernel, method)(*arguments), kernel.traits
 
 
 class Host:
@@ -92,18 +90,26 @@ class IsolatedKernel:
     def __call__(
         self, arguments: Sequence[Array], layouts: Sequence[str], span: float = 0
     ) -> Outcome:
+        outcome: Outcome = self._asked(3 if span else 1, "__call__", arguments, layouts, span)
+        return outcome
+
+    def run(self, function: Callable[..., T], *arguments: Any, calls: float = 1) -> T | Outcome:
+        answer: T | Outcome = self._asked(calls, "run", function, *arguments)
+        return answer
+
+    def _asked(self, calls: float, method: str, *arguments: Any) -> Any:
         spec, host = self.spec, self.host
         fresh = host.make_ready(spec)
         # A first call may build the kernel, and after a restart may do so again.
         first, start = self._warming_seconds is None, time.monotonic()
-        patience = spec.settings.timeout * (3 if span else 1)
+        patience = spec.settings.timeout * calls
         patience += 2 * (self._warming_seconds or 0) if fresh else 0
         patience = max(patience, LOADING_SECONDS) if first else patience
         timeout = min(patience, self.kernels.deadline - start)
         if timeout <= 0:
             raise OutOfTimeError
         try:
-            outcome, source = host.child.run(_call, spec, arguments, layouts, span, timeout=timeout)
+            outcome, traits = host.child.run(_call, spec, method, *arguments, timeout=timeout)
         except ChildError as error:
             host.stop()
             if error.kind == "timeout" and timeout < patience:
@@ -115,8 +121,8 @@ class IsolatedKernel:
             return Outcome(failure=error.kind, message=str(error))
         if first:
             self._warming_seconds = time.monotonic() - start
-        self.traits = replace(self.traits, source=source)
-        if outcome.failure:
+        self.traits = replace(self.traits, source=traits.source, guarded=traits.guarded)
+        if isinstance(outcome, Outcome) and outcome.failure:
             host.failed = spec
         return outcome
 

@@ -31,7 +31,7 @@ def load(spec: Spec) -> Kernel:
     if spec.settings.task:
         return _load_solution(spec, load_task(spec.settings.task))
     if not isinstance(target, str):
-        return python_functions.load(spec, target, _import_line(target_of(target)))
+        return python_functions.load(spec, target, import_line(target_of(target)))
     if spec.signature.weights and (":" not in target or declares_dtypes(target)):
         raise InapplicableError("it has no parameters")
     if spec.settings.like and not _takes_any_shape(spec, target):
@@ -56,7 +56,7 @@ def load(spec: Spec) -> Kernel:
             )
         return LocalKernel(spec, native.bind(spec, place, name))
     place, name = _split(target)
-    function, setup = _function(place, name), _import_line(target)
+    function, setup = _function(place, name), import_line(target)
     if not place.endswith(".py"):
         return python_functions.load(spec, function, setup)
     folder = Path(place).resolve().parent
@@ -67,20 +67,26 @@ def load_task(path: str) -> Task:
     if Path(path).is_dir():
         raise UsageError(f"{path} is a folder. Only `softfuzz check` takes a folder of tasks.")
     require("torch", "torch")
-    return Task.of(path, _module(_file(path)))
+    return _task(path, _module(_file(path)))
+
+
+@functools.lru_cache(1)
+def _task(path: str, module: Any) -> Task:
+    return Task(path, vars(module))
 
 
 def _load_solution(spec: Spec, task: Task) -> Kernel:
-    target = spec.target
+    target, setup = spec.target, task.source
     if declares_dtypes(target):
         raise UsageError(f"A task's solution takes PyTorch's tensors, and {target} does not.")
     if isinstance(target, str) and target.endswith(".py"):
         alone = os.path.samefile(_file(target), task.path)
-        target += ":Model" if alone and not hasattr(_module(target), "ModelNew") else ":ModelNew"
-    function = load_function(target) if isinstance(target, str) else target
-    setup = _import_line(target_of(target))
+        target += ":Model" if alone and "ModelNew" not in task.namespace else ":ModelNew"
+    # KernelBench runs a solution's file in its task's namespace.
+    function = _function(*_split(target), task) if isinstance(target, str) else target
+    setup += f"\n{import_line(target_of(target), known='task')}"
     if inspect.isclass(function):
-        function, making = task.build(function, spec.settings, spec.settings.device or "cpu")
+        function, making = task.build(function, spec.settings)
         setup += f"\n{making}"
     elif hasattr(function, "parameters") and list(function.parameters()):
         raise UsageError("Under --task, pass the module's class, so that it gets the same weights.")
@@ -134,12 +140,13 @@ def _file(path: str) -> str:
     return path
 
 
-def _module(place: str) -> Any:
+def _module(place: str, task: Task | None = None) -> Any:
     if place.endswith(".py"):
         _file(place)
     try:
         if place.endswith(".py"):
-            return _import_file(Path(place).resolve(), os.stat(place).st_mtime_ns)
+            within = None if task and os.path.samefile(place, task.path) else task
+            return _import_file(Path(place).resolve(), os.stat(place).st_mtime_ns, within)
         if os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())
         return importlib.import_module(place)
@@ -151,8 +158,8 @@ def _module(place: str) -> Any:
         raise UsageError(f"Cannot import {place}: {describe(error)}.{hint}") from None
 
 
-def _function(place: str, name: str) -> Callable[..., Any]:
-    found = _module(place)
+def _function(place: str, name: str, task: Task | None = None) -> Callable[..., Any]:
+    found = _module(place, task)
     for part in name.split("."):
         if not hasattr(found, part):
             public = (key for key, value in inspect.getmembers_static(found) if callable(value))
@@ -164,27 +171,30 @@ def _function(place: str, name: str) -> Callable[..., Any]:
 
 
 @functools.cache
-def _import_file(path: Path, version: int) -> Any:
+def _import_file(path: Path, version: int, task: Task | None) -> Any:
     """Import it as running it would, with its neighbours importable, but not as __main__."""
     neighbours.prefer(path.parent)
     spec = importlib.util.spec_from_file_location(f"softfuzz_target_{path.stem}", path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    inherited = task.namespace.items() if task else ()
+    vars(module).update((name, x) for name, x in inherited if not name.startswith("__"))
     # Not through the bytecode cache, which misses an edit within the same second.
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
 
 
-def _import_line(target: str | None) -> str:
-    """Plain Python that binds `f` to the target."""
+def import_line(target: str | None, bound: str = "f", known: str = "None") -> str:
+    """Plain Python that binds a name to the target. A file starts with the `known` variables."""
     if target is None:
-        return "# Define f, the function under test, before this line."
+        what = "the function under test" if bound == "f" else "a function that gives the examples"
+        return f"# Define {bound}, {what}, before this line."
     place, name = _split(target)
     first, dot, rest = name.partition(".")
     if not place.endswith(".py"):
-        return f"from {place} import {first} as f" + (f"\nf = f.{rest}" if dot else "")
-    folder = os.path.dirname(place) or "."
+        return f"from {place} import {first} as {bound}" + f"\n{bound} = {bound}.{rest}" * bool(dot)
+    folder, variables = os.path.dirname(place) or ".", "" if known == "None" else f", {known}"
     return (
         f"import runpy, sys\nsys.path.insert(0, {folder!r})\n"
-        f"f = runpy.run_path({place!r})[{first!r}]{dot}{rest}"
+        f"{bound} = runpy.run_path({place!r}{variables})[{first!r}]{dot}{rest}"
     )

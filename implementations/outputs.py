@@ -17,6 +17,14 @@ class WrongOutputError(UsageError):
     """A result of the wrong shape or type, or one written to the wrong place."""
 
 
+class MemoryFaultError(WrongOutputError):
+    """A write outside an array, or none where one was due."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
 class WrongShapeError(WrongOutputError):
     """A result that is not the op's arrays of floats at all."""
 

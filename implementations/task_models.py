@@ -8,74 +8,109 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.errors import UsageError, describe, require
+from ..core.origins import raised_at
 from ..core.settings import Settings
 from .adapters.python_functions import seeded_torch
 
 PARTS = ("Model", "get_inputs", "get_init_inputs")
 
 
-def built(kind: Any, get_init_inputs: Any, sizes: Any, training: bool) -> Any:
+def built(kind: Any, task: dict[str, Any]) -> Any:
     """Weights that start as all ones or all zeros are varied, or a kernel could ignore them."""
     import torch
 
-    torch.manual_seed(0)
-    model = kind(*get_init_inputs()).train(training)
-    for weight in (*model.parameters(), *model.buffers()):
-        constant = weight.numel() in sizes and weight.is_floating_point()
-        for start in (0, 1) if constant else ():
-            if (weight == start).all():
-                # Seeded by size and value, as a solution may name or order its weights otherwise.
-                generator = torch.Generator().manual_seed(2 * weight.numel() + start)
-                shift = torch.rand(weight.shape, generator=generator) - 0.5
-                weight.data += shift.to(weight.device)
+    def made(kind: Any) -> Any:
+        torch.manual_seed(0)
+        return kind(*task["get_init_inputs"]())
+
+    def constants(model: Any) -> list[Any]:
+        named = [*model.named_parameters(), *model.named_buffers()]
+        floats = [(name, x) for name, x in named if x.is_floating_point() and x.numel()]
+        return [(name, x, c) for name, x in floats for c in (0, 1) if (x == c).all()]
+
+    reference = made(task["Model"])
+    sizes = {x.numel() for x in reference.parameters()}
+    wanted = dict(enumerate(each for each in constants(reference) if each[1].numel() in sizes))
+    model = reference if kind is task["Model"] else made(kind)
+    own = constants(model)
+    # They pair by name, then by the last part of the name, and then in the order of their making.
+    for key in (lambda name: name, lambda name: name.rpartition(".")[2], lambda name: ""):
+        for seed, (name, x, start) in list(wanted.items()):
+            twins = (
+                e for e in own if (key(e[0]), e[1].numel(), e[2]) == (key(name), x.numel(), start)
+            )
+            if twin := next(twins, None):
+                own = [each for each in own if each is not twin]
+                shift = torch.rand(x.numel(), generator=torch.Generator().manual_seed(seed)) - 0.5
+                twin[1].data += shift.reshape(twin[1].shape).to(twin[1].device)
+                del wanted[seed]
+
+    def dropouts(model: Any) -> list[Any]:
+        rates = ((x, name, p) for x in model.modules() for name, p in vars(x).items())
+        named = (e for e in rates if "drop" in (type(e[0]).__name__ + e[1]).lower())
+        return [(x, name) for x, name, p in named if isinstance(p, float) and 0 < p < 1]
+
+    # KernelBench leaves its modules in training mode, where dropout has no true value.
+    has_statistics = any(hasattr(x, "track_running_stats") for x in reference.modules())
+    model.train(has_statistics or not dropouts(reference))
+    for module, name in dropouts(model) if model.training else ():
+        setattr(module, name, 0.0)
     return model
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Task:
     path: str
-    model: Any  # the reference's class
-    get_inputs: Callable[[], Any]
-    get_init_inputs: Callable[[], Any]
+    namespace: dict[str, Any]  # of its file
 
-    @classmethod
-    def of(cls, path: str, module: Any) -> "Task":
-        if missing := [name for name in PARTS if not callable(getattr(module, name, None))]:
-            raise UsageError(f"{path} has no {missing[0]}. A task defines {', '.join(PARTS)}.")
-        return cls(path, *(getattr(module, name) for name in PARTS))
+    def __post_init__(self) -> None:
+        if missing := [name for name in PARTS if not callable(self.namespace.get(name))]:
+            raise UsageError(f"{self.path} has no {missing[0]}. A task defines {', '.join(PARTS)}.")
+
+    @property
+    def model(self) -> Any:
+        """The reference's class."""
+        return self.namespace["Model"]
+
+    @property
+    def get_inputs(self) -> Callable[[], Any]:
+        return self.namespace["get_inputs"]  # type: ignore[no-any-return]
 
     def outline(self) -> Any:
         """The reference, with the shapes of its weights and no values."""
+        get_init_inputs = self.namespace["get_init_inputs"]
         with require("torch", "torch").device("meta"), contextlib.suppress(Exception):
-            return self.model(*self.get_init_inputs())
+            return self.model(*get_init_inputs())
         try:  # its constructor reads a value
             with seeded_torch():
-                return self.model(*self.get_init_inputs()).to("meta")
+                return self.model(*get_init_inputs()).to("meta")
         except Exception as error:
             raise UsageError(f"Cannot make the Model of {self.path}: {describe(error)}") from None
 
-    def build(self, kind: Any, settings: Settings, device: str = "cpu") -> tuple[Any, str]:
+    def build(self, kind: Any, settings: Settings) -> tuple[Any, str]:
         """An instance of the reference or a solution, and the Python that turns `f` into it."""
-        torch, outline = require("torch", "torch"), self.outline()
-        sizes = sorted({each.numel() for each in outline.parameters()})
-        # KernelBench leaves its modules in training mode, but dropout has no true value there.
-        training = not any("Dropout" in type(each).__name__ for each in outline.modules())
-        dtype = settings.dtype[0]
+        torch, dtype, device = (
+            require("torch", "torch"),
+            settings.dtype[0],
+            settings.device or "cpu",
+        )
         try:
             with torch.inference_mode(False), seeded_torch():
-                model = built(kind, self.get_init_inputs, sizes, training)
+                model = built(kind, self.namespace)
                 model = model.to(device, getattr(torch, dtype)).requires_grad_(settings.grad)
         except Exception as error:
             raise UsageError(
                 f"Cannot make a {kind.__name__} from the get_init_inputs() of {self.path}: "
-                f"{describe(error)}"
+                f"{describe(error)}, at {raised_at(error)}"
             ) from None
         lines = (
-            "import runpy, torch",
             "from typing import Any",
             inspect.getsource(built).rstrip(),
-            f"task = runpy.run_path({os.path.normpath(self.path)!r})",
-            f"f = built(f, task['get_init_inputs'], {sizes}, {training})",
-            f"f = f.to({device!r}, torch.{dtype}).requires_grad_({settings.grad})",
+            f"f = built(f, task).to({device!r}, torch.{dtype}).requires_grad_({settings.grad})",
         )
         return model, "\n".join(lines)
+
+    @property
+    def source(self) -> str:
+        """Python that binds `task` to its namespace."""
+        return f"import runpy, torch\ntask = runpy.run_path({os.path.normpath(self.path)!r})"

@@ -32,6 +32,12 @@ REMEDIES = {
     "mutated-input": "Work on a copy of the argument. If overwriting it is meant, pass --in-place.",
     "layout": "Follow the arguments' strides, or make them contiguous first.",
     "stale-state": "Reset the kernel's buffers on every call.",
+    "unwritten-memory": "Write every value of that array before it is read, or start it at zero.",
+    "out-of-bounds": "Mask each load and store by the array's true size, in the last block too.",
+    "race": "Look for blocks or threads that write one place, and for a missing barrier or atomic.",
+    "index-overflow": "Work out offsets in 64 bits, as with tl.program_id(0).to(tl.int64).",
+    "batch-dependence": "Choose block sizes, splits and the order of sums by a row's length alone.",
+    "wrong-index": "Check the head, position, stride or table entry by which {} reads.",
 }
 PRODUCT_SUMS = (
     "On a GPU, PyTorch adds up 16-bit products in 16 bits unless you turn off "

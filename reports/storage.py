@@ -18,7 +18,7 @@ from ..core.records import KINDS, VALUES, Finding, Known, Reproducer, Run
 from ..core.settings import Settings, parse_settings
 from .files import File
 
-FORMAT_VERSION = 3  # of both files
+FORMAT_VERSION = 4  # of both files
 
 
 def run_text(run: Run) -> str:

@@ -57,7 +57,7 @@ def update_baseline(path: File, cells: Sequence[Cell]) -> int:
         fresh = {
             (entry.cell, entry.limits): entry
             for _, entry in tested
-            if entry.regions or entry.inside or entry.cell in shadowed
+            if entry.regions or entry.stages or entry.inside or entry.cell in shadowed
         }
         entries += fresh.values()
         entries.sort(key=lambda entry: (entry.cell, entry.limits or ()))

@@ -88,7 +88,7 @@ def _command(
         def run(**given: Any) -> None:
             keep_stdout_to_ourselves()
             try:
-                status = function(**{k: v for k, v in given.items() if v not in (None, False)})
+                status = function(**{k: v for k, v in given.items() if v is not None})
             except SystemExit as stop:
                 if stop.code in (INTERRUPTED_STATUS, TERMINATED_STATUS):
                     raise
@@ -100,19 +100,20 @@ def _command(
         ]
         for option in options:
             entry, metavar = _OPTIONS[option], _OPTIONS[option].placeholder
+            either_way = f"/--no-{option}" if option == "large" else ""
             declared = typer.Option(
-                flag(option),
+                flag(option) + either_way,
                 metavar=metavar,
                 help=helps.get(option, entry.help),
                 rich_help_panel=entry.topic,
             )
-            texts = list[str] if option == "params" else str
-            annotation: Any = Annotated[texts | None if metavar else bool, declared]
+            texts = list[str] if option in ("params", "range") else str
+            annotation: Any = Annotated[(texts if metavar else bool) | None, declared]
             parameters.append(
                 inspect.Parameter(
                     option,
                     inspect.Parameter.KEYWORD_ONLY,
-                    default=None if metavar else False,
+                    default=None,
                     annotation=annotation,
                 )
             )

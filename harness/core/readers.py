@@ -15,6 +15,7 @@ from .errors import UsageError, choose
 from .naming import Named, dtype_name, label_of, outline_text
 
 Parameter = int | float | str
+Bounds = tuple[str, float, float]  # an argument's name, and its least and greatest values
 MOST_TIMED = 2**27  # logits; making them takes several float64 copies
 
 
@@ -113,6 +114,18 @@ def _assignments(value: Any) -> tuple[tuple[str, Parameter], ...]:
     return tuple(sorted((str(name).strip(), _plain(item)) for name, item in value.items()))
 
 
+def _ranges(value: Any) -> tuple[Bounds, ...]:
+    """A mapping of names to pairs, or NAME=LOW:HIGH texts."""
+    items = [value] if isinstance(value, str) else value
+    if isinstance(value, Mapping):
+        items = [f"{name}={x}" if isinstance(x, str) else (name, *x) for name, x in value.items()]
+    triples = (re.split("[=:]", item) if isinstance(item, str) else item for item in items)
+    ranges = sorted((str(name).strip(), float(low), float(high)) for name, low, high in triples)
+    if not all(low <= high for _, low, high in ranges):
+        raise ValueError
+    return tuple(ranges)
+
+
 def _plain(value: Any) -> Parameter:
     if not isinstance(value, Real | str):
         raise TypeError
@@ -161,4 +174,5 @@ EXAMPLES = Reader(
     _examples,
     "a tuple of example arguments, a function that returns one, or a name such as file.py:function",
 )
+RANGES = Reader(_ranges, "NAME=LOW:HIGH, or a mapping of names to such pairs, the lower first")
 ASSIGNMENTS = Reader(_assignments, "NAME=VALUE, or a mapping of names to numbers or words")

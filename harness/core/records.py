@@ -105,6 +105,16 @@ class Finding:
     step: str = ""  # that step's expression in the reference, or in the op's formula
     line: str = ""  # where the reference has it, as file:line
     file: str = ""  # the .npz from which the snippet loads a large input
+    stage: str = ""  # what was being tried after the search, if it was met there
+    tiled: tuple[str, ...] = ()  # the arguments that are repeated, in the place of large examples
+
+    @classmethod
+    def blank(cls, op: str, dtype: str, origin: str, arguments: tuple[Stored, ...]) -> Self:
+        """Of a whole call, with nothing said about it yet."""
+        return cls(
+            *(op, dtype, "wrong-output", None, "", "", {}, "", None, None, None, math.inf, None),
+            *(origin, "", -1, arguments, (), (), math.inf),
+        )
 
     @property
     def input_text(self) -> str:
@@ -205,6 +215,7 @@ class Known:
     rows: str = ""  # its first rows, in hexadecimal: a bit is set for each that got a wrong value
     inside: str | None = None  # float32, if a half-precision kernel's steps were
     by_noise: bool = False  # its shares of budget may come from the noise test, as since format 3
+    stages: dict[str, float] = field(default_factory=dict)  # that failed, with their budgets
 
     @property
     def cell(self) -> tuple[str, str, str]:

@@ -9,7 +9,18 @@ from . import readers
 from .errors import UsageError, choose
 from .keywords import Declared
 from .naming import Target
-from .readers import DURATION, PATH, SWITCH, TEXT, Parameter, Reader, each, one_of, whole_number
+from .readers import (
+    DURATION,
+    PATH,
+    SWITCH,
+    TEXT,
+    Bounds,
+    Parameter,
+    Reader,
+    each,
+    one_of,
+    whole_number,
+)
 
 GRADES = ("fused", "stable", "accurate")
 CHECK_DTYPES = ("float32", "float64")
@@ -46,8 +57,8 @@ def _option(default: Any, topic: str, reader: Reader, placeholder: str, help: st
     return field(default=default, metadata={"option": Option(topic, reader, placeholder, help)})
 
 
-def _switch(topic: str, help: str) -> Any:
-    return field(default=False, metadata={"option": Option(topic, SWITCH, None, help)})
+def _switch(topic: str, help: str, default: bool | None = False) -> Any:
+    return field(default=default, metadata={"option": Option(topic, SWITCH, None, help)})
 
 
 def _inside(dtype: Any) -> str:
@@ -89,6 +100,9 @@ class Settings:
         None, WHAT, PATH, "FILE", "A KernelBench problem, or a folder of them, as the reference."
     )
     grad: Declared[bool, bool] = _switch(WHAT, "Also check the gradient, through autograd.")
+    invariant: Declared[bool, bool] = _switch(
+        WHAT, "A row's bits are the same whatever its batch, its place in that, or the call."
+    )
     dtype: Declared[tuple[str, ...], DType | Sequence[DType]] = _option(
         (),
         WHAT,
@@ -163,7 +177,14 @@ class Settings:
         (), LIMITS, each(_LENGTH), "N[,N]", "Rows have these lengths only."
     )
     max_rows: Declared[int | None, int] = _option(
-        None, LIMITS, whole_number(1), "N", "No batch is taller."
+        None, LIMITS, whole_number(1), "N", "No batch is taller. It also cuts a task's own."
+    )
+    range: Declared[tuple[Bounds, ...], Mapping[str, tuple[float, float]]] = _option(
+        (),
+        LIMITS,
+        readers.RANGES,
+        "NAME=LOW:HIGH",
+        "Bounds one argument of --like or --task, as in g=-inf:0; repeat it for several.",
     )
     square: Declared[bool, bool] = _switch(LIMITS, "Attention has as many queries as keys.")
     no_masks: Declared[bool, bool] = _switch(LIMITS, "No logit is -inf.")
@@ -180,6 +201,9 @@ class Settings:
     time: Declared[float | None, Duration] = _option(
         None, SEARCH, DURATION, "10m", "Search for this long in all."
     )
+    large: Declared[bool | None, bool] = _switch(
+        SEARCH, "One call with over 2^31 values.  [default: on a GPU with the room]", None
+    )
     inputs: Declared[str | None, File] = _option(
         None,
         SEARCH,
@@ -195,6 +219,8 @@ class Settings:
             value = getattr(self, name)
             if name == "params":
                 shown += [f"{flag(name)} {key}={item}" for key, item in value]
+            elif name == "range":
+                shown += [f"{flag(name)} {key}={low:g}:{high:g}" for key, low, high in value]
             elif value != getattr(Settings, name):
                 text = ",".join(map(str, value)) if isinstance(value, tuple) else value
                 shown.append(flag(name) if value is True else f"{flag(name)} {text}")
@@ -285,7 +311,7 @@ def _check_together(settings: Settings) -> None:
 
     if settings.task:
         own = ["op", "params", "causal", "reference", "like", "axis", "framework", *SHAPING]
-        if clash := settings.flags(own):
+        if clash := settings.flags(name for name in own if name != "max_rows"):
             raise UsageError(f"--task says what is computed, so {clash[0]} cannot apply.")
         if settings.dtype[1:] or not set(settings.dtype) <= set(USUAL_DTYPES):
             raise UsageError(f"--task takes one --dtype, of {', '.join(USUAL_DTYPES)}.")
@@ -298,6 +324,10 @@ def _check_together(settings: Settings) -> None:
         raise UsageError("A reference stands for one op, but --op names several.")
     if settings.like and (shaping := settings.flags(SHAPING)):
         raise UsageError(f"--like fixes the shapes, so {shaping[0]} cannot apply; drop one.")
+    if settings.range and not (settings.like or settings.task):
+        raise UsageError(
+            "--range bounds an argument of --like or --task. For logits, use --max-abs."
+        )
     if settings.max_n and settings.n and max(settings.n) > settings.max_n:
         raise UsageError(f"--n {max(settings.n)} is above --max-n {settings.max_n}; drop one.")
     if settings.min_n and settings.min_n > min((*settings.n, settings.max_n or LONGEST_ROW)):

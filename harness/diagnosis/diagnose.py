@@ -12,7 +12,9 @@ from ..core.records import KINDS, Finding
 from ..inputs.case import Case
 from ..reports.causes import NOT_REPEATABLE, ONLY_SQUARES, other_function, remedy
 from ..search.magnitudes import Magnitudes, largest_finite
+from ..search.ordinary import redrawn
 from ..search.space import Space
+from ..search.tester import Tester
 from ..search.trial import SHORT, VALUE_KINDS, Trial
 from ..shrinking import interventions
 from ..shrinking.limited_tester import LimitedTester
@@ -47,7 +49,7 @@ def diagnose(
         found = replace(found, magnitude_onset=triggers.magnitude_onset(tester, case, removing))
     trials = [trial]
     if kind in VALUE_KINDS:
-        usual = interventions.redrawn(space, unshrunk.case, "ordinary", np.random.default_rng(SEED))
+        usual = redrawn(space, unshrunk.case, "ordinary", np.random.default_rng(SEED))
         ordinary = tester.attempt(fit(replace(usual, strides={})))
         probes = run_probes(tester, trial, kind, unshrunk, fit)
         trials += [*probes.near, *probes.others]
@@ -69,7 +71,11 @@ def diagnose(
     ), suspect
 
 
-def unrepeatable(found: Finding) -> Finding:
+def unrepeatable(tester: Tester, found: Finding) -> Finding:
+    """Where memory is guarded, what it held can't be why."""
+    if tester.kernel.traits.guarded and not tester.runner.unguarded:
+        found = replace(_caused(found, "race"), mistake="The same call passed when repeated.")
+        return replace(found, repeatable=False)
     return replace(found, repeatable=False, remedy=NOT_REPEATABLE)
 
 

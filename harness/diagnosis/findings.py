@@ -25,10 +25,7 @@ def finding_of(
     if space.format.name in LEVELS:
         case = case.with_arrays(x=case["x"].astype(space.format.name))
     position, got, true, allowed = "", None, None, None
-    symptom = f"raises {outcome.message}" if kind == "exception" else outcome.message
-    symptom += f", at {outcome.line}" * bool(outcome.line)
-    if kind == "mutated-input":
-        symptom = f"overwrites {' and '.join(outcome.mutated)}"
+    symptom = outcome.symptom
     if (measure := trial.measure) and kind in VALUE_KINDS:
         position, at = _position(space, trial, kind), trial.worst[kind]
         got, true, allowed = (float(e[at]) for e in (measure.got, measure.true, measure.budget))

@@ -14,10 +14,11 @@ from ..core.dtypes import FORMATS, Array, wide
 from ..core.program import Program
 from ..inputs.case import Case
 from ..inputs.draw import Draw
+from ..search.ordinary import redrawn
 from ..search.space import Space
 from ..search.trial import Trial
 from ..shrinking import shapes
-from ..shrinking.interventions import peaks, plain_sides, redrawn
+from ..shrinking.interventions import peaks, plain_sides
 from ..shrinking.limited_tester import LimitedTester
 
 SEED = 14

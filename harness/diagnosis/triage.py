@@ -25,6 +25,7 @@ from .diagnose import (
     would_fail,
 )
 from .findings import finding_of
+from .memory import with_memory_cause
 from .scope import STRUCTURAL, Scope
 
 MOST_SHRINKS = 12  # in one cell
@@ -68,13 +69,15 @@ def as_it_was(tester: Tester, failure: Failure, obstacle: str = "") -> Shown:
         whole = tester.judged(failure.case, failure.outcome)
         trial = whole if kind in whole.faults else trial
     found = finding_of(tester, trial, kind, failure.origin)
+    if of_memory := with_memory_cause(tester, found, trial):
+        return of_memory, trial
     if obstacle:
         rest = f" It is row {failure.row} of {failure.case.rows}, and may need the others."
         note = f"Start from this input. It is not shrunk, as {obstacle}."
         return replace(found, remedy=note + rest * (trial.case.rows < failure.case.rows)), trial
     again = tester.attempt(trial.case)
     repeats = kind in again.faults or again.same_results_as(trial) or tester.runner.stopped
-    return found if repeats else unrepeatable(found), trial
+    return found if repeats else unrepeatable(tester, found), trial
 
 
 class Triage:
@@ -169,8 +172,10 @@ class Triage:
         if grade == "accurate":  # the causes are mistakes at the stable grade
             tester = self._limited_tester("stable", resets)
             small = tester.judged(small.case, small.outcome)
-        if not steady or kind not in small.faults:
-            found = replace(found, remedy=ONLY_STABLE) if steady else unrepeatable(found)
+        if of_memory := with_memory_cause(self.searched, found, small):
+            found, scope = of_memory, self.scope.closing(kind, *VALUE_KINDS)
+        elif not steady or kind not in small.faults:
+            found = replace(found, remedy=ONLY_STABLE) if steady else unrepeatable(tester, found)
             scope = self.scope.closing(kind, *() if steady else VALUE_KINDS)
         else:
             if tester.space.op.logits:

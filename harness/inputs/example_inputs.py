@@ -26,6 +26,7 @@ Arrays = dict[str, Array]
 LARGEST_FACTOR, LARGEST_FLOAT16_FACTOR = 512.0, 16.0
 LARGEST_PRODUCT, LARGEST_FLOAT16_PRODUCT = 2000.0, 120.0
 FACTORS = (LARGEST_FACTOR, 4.0, 32.0, 1 / 16)
+OFFSETS = (32.0, -6.0, 256.0)  # times an argument's scale
 TURNS_OF_ZEROS = 4  # each has zeros from another position on
 LABEL_GAPS = {"label-on-top": (3.0, 30.0), "label-far-below": (-200.0, -10.0)}
 
@@ -35,6 +36,7 @@ class _Drawing:
     roles: Roles
     rng: np.random.Generator
     format: Format
+    in_tiles: bool  # an argument that is not hard is then left out, as it stays the example
 
     def rows(self, name: str, make: Callable[[Draw], Array]) -> Array:
         """Half of the time they are all one row, since a mean shows only its largest terms."""
@@ -55,6 +57,8 @@ class _Drawing:
         )
 
     def beside(self, **hard: Array) -> Arrays:
+        if self.in_tiles:
+            return hard
         return {name: hard[name] if name in hard else self.ordinary(name) for name in self.roles}
 
     def sparse(self, name: str) -> Array:
@@ -68,7 +72,7 @@ class _Drawing:
 
 
 def _example(drawing: _Drawing) -> Arrays:
-    return {name: role.example for name, role in drawing.roles.items()}
+    return {name: role.example for name, role in drawing.roles.items() if not drawing.in_tiles}
 
 
 def _logits(regime: str, names: tuple[str, ...], drawing: _Drawing) -> Arrays:
@@ -103,6 +107,11 @@ def _through_a_product(regime: str, name: str, drawing: _Drawing) -> Arrays:
 def _scaled(factor: float, name: str, drawing: _Drawing) -> Arrays:
     factor = min(factor, drawing.limit(LARGEST_FACTOR, LARGEST_FLOAT16_FACTOR))
     return drawing.beside(**{name: drawing.ordinary(name) * factor})
+
+
+def _with_an_offset(offset: float, name: str, drawing: _Drawing) -> Arrays:
+    offset = min(offset, drawing.limit(LARGEST_FACTOR, 2 * LARGEST_FLOAT16_FACTOR))
+    return drawing.beside(**{name: drawing.ordinary(name) + offset * drawing.roles[name].scale})
 
 
 def _sparse_beside_dense(name: str, drawing: _Drawing) -> Arrays:
@@ -141,6 +150,9 @@ def _ways(roles: Roles) -> Iterator[tuple[str, Callable[[_Drawing], Arrays]]]:
                 yield f"zeros in {name} ({turn})", partial(_ending_in_zeros, name)
         if role.unused is not None:
             yield f"NaN in unused {name}", partial(_unwritten, name)
+    averaged = [name for name, role in roles.items() if role.free and role.averaged]
+    for offset, name in itertools.product(OFFSETS, averaged):
+        yield f"{name} {offset:+g}", partial(_with_an_offset, offset, name)
     for first, second in itertools.combinations((name for name in roles if roles[name].free), 2):
         if roles[first].example.shape == roles[second].example.shape:
             yield f"{first} equal to {second}", partial(_equal, first, second)
@@ -169,10 +181,10 @@ def _ways(roles: Roles) -> Iterator[tuple[str, Callable[[_Drawing], Arrays]]]:
             yield f"{regime} in {name}", partial(_through_a_product, regime, name)
 
 
-def samplers(roles: Roles) -> dict[str, Sampler]:
+def samplers(roles: Roles, in_tiles: bool) -> dict[str, Sampler]:
     def sample(way: Callable[[_Drawing], Arrays], draw: Draw, sizes: Sizes) -> Arrays:
         with np.errstate(all="ignore"):
-            arrays = way(_Drawing(roles, draw.rng, draw.format))
+            arrays = way(_Drawing(roles, draw.rng, draw.format, in_tiles))
         return {name: roles[name].rounded(draw.format, array) for name, array in arrays.items()}
 
     return {name: partial(sample, way) for name, way in _ways(roles)}

@@ -25,6 +25,7 @@ class ExampleRole(Role):
     axis: int = -1  # along which it holds rows, or feeds those of a softmax
     # The slots that an integer argument leaves out of use, as in a cache. They may hold NaN.
     unused: Array | None = field(default=None, compare=False)
+    averaged: bool = False  # it may meet a mean or a variance
 
     def format(self, tested: Format) -> Format:
         return FORMATS[self.dtype] if self.dtype else tested
@@ -151,6 +152,8 @@ class Uses:
 
     logits: frozenset[int]  # it reaches a softmax with no sum or matrix product on the way
     factors: frozenset[int]  # it reaches a matrix product so
+    averaged: frozenset[int]  # it reaches a sum so, or an operator such as a norm
+    exponents: frozenset[int]  # it reaches an exp that no maximum protects
     row_lengths: frozenset[int]  # of the softmaxes
 
     @classmethod
@@ -170,9 +173,12 @@ class Uses:
         factors = frozenset[int]().union(*map(into, products))
         # A softmax that is written out shows only as a reduction.
         reducing = softmaxes or [step for step in program.steps if step.kind is Kind.SUM]
+        averaging = (step for step in program.steps if step.kind in (Kind.SUM, Kind.COMPOSITE))
         return cls(
             frozenset[int]().union(*map(into, reducing)) - factors,
             factors,
+            frozenset[int]().union(*map(into, averaging)),
+            _exponents(program),
             frozenset(step.terms for step in reducing),
         )
 
@@ -182,8 +188,22 @@ class Uses:
         matrices = frozenset(at for at, array in floats.items() if array.ndim > 1)
         lengths = frozenset(array.shape[-1] for array in floats.values() if array.ndim)
         if len(matrices) > 1:
-            return cls(frozenset(), matrices, lengths)
-        return cls(frozenset(floats), frozenset(), lengths)
+            return cls(frozenset(), matrices, frozenset(floats), frozenset(), lengths)
+        return cls(frozenset(floats), frozenset(), frozenset(floats), frozenset(), lengths)
+
+
+def _exponents(program: Program) -> frozenset[int]:
+    carried: dict[Step, frozenset[int]] = {}
+    shifted: set[Step] = set()
+    for step in program.steps:
+        if step.name in ("amax", "max", "logsumexp") or shifted.intersection(step.operands):
+            shifted.add(step)
+        elif step.argument is not None:
+            carried[step] = frozenset([step.argument])
+        elif step.kind not in (Kind.PRODUCT, Kind.SOFTMAX):
+            carried[step] = frozenset[int]().union(*(carried.get(x, ()) for x in step.operands))
+    powers = (step for step in carried if step.name in ("exp", "exp2", "expm1"))
+    return frozenset[int]().union(*(carried[step] for step in powers))
 
 
 def role_of(example: Array, place: int, uses: Uses, largest: bool) -> tuple[type[ExampleRole], int]:
@@ -207,9 +227,11 @@ def role_of(example: Array, place: int, uses: Uses, largest: bool) -> tuple[type
         return Held, -1
     if not first and distinct == [1] and not largest and place not in uses.factors:
         return Ones, -1
+    one_sign = values.any() and (values.min() >= 0 or values.max() <= 0)
+    if one_sign and place in uses.exponents:
+        return OfOneSign, axis
     if place in uses.factors:
         return Factor, axis
-    one_sign = values.any() and (values.min() >= 0 or values.max() <= 0)
     if place in uses.logits and example.ndim and ((largest and first) or not one_sign):
         return ExampleLogits, axis
     return OfOneSign if one_sign else ExampleRole, axis

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -23,23 +24,18 @@ from .noise_test import SCREENING, judged, noise_of
 SMALL, LARGEST = 2**14, 2**21
 
 
-def explanation(comparison: Comparison, mismatches: Mapping[int, Mismatch]) -> list[str]:
-    """The lines under a failure: its cause and remedy, and the keyword that would accept it."""
-    lines: list[str] = []
+def cause_of(comparison: Comparison, mismatches: Mapping[int, Mismatch]) -> dict[str, Any]:
+    """The fields of a finding that say why it failed, and the options that its worst rows need."""
+    fields: dict[str, Any] = {}
     if not isinstance(comparison.record, Program):
-        return lines
+        return fields
     # Whatever becomes of the diagnosis, the failure stands.
     with plain_arithmetic(), contextlib.suppress(Exception):
         piece = _around_the_worst(comparison, mismatches)
-        if max(work_of(piece.program), *(step.size for step in piece.program.steps)) > LARGEST:
-            return lines
-        if keyword := _accepting(comparison, piece):
-            lines.append(f"its worst rows pass with: {keyword}")
-        if suspect := _blamed(comparison, piece):
-            words = suspect.in_words()
-            lines.insert(0, f"likely cause: {words['cause']}. {words['mistake']}")
-            lines.insert(1, f"to fix it: {words['remedy']}")
-    return lines
+        if max(work_of(piece.program), *(step.size for step in piece.program.steps)) <= LARGEST:
+            fields["hints"] = _accepting(comparison, piece)
+            fields |= suspect.in_words() if (suspect := _blamed(comparison, piece)) else {}
+    return fields
 
 
 def _around_the_worst(comparison: Comparison, mismatches: Mapping[int, Mismatch]) -> Piece:
@@ -57,19 +53,19 @@ def _around_the_worst(comparison: Comparison, mismatches: Mapping[int, Mismatch]
     return piece
 
 
-def _accepting(comparison: Comparison, piece: Piece) -> str | None:
+def _accepting(comparison: Comparison, piece: Piece) -> tuple[str, ...]:
     precision = comparison.precision
     looser = {}
     if piece.program.has(Kind.PRODUCT) and precision.steps.name == "float32":
-        looser['inside="tf32"'] = replace(precision, operands=TF32)
+        looser["--inside tf32"] = replace(precision, operands=TF32)
     if piece.program.has(Kind.SOFTMAX):
-        looser['grade="fused"'] = replace(precision, grade="fused")
-    for keyword, other in looser.items():
+        looser["--grade fused"] = replace(precision, grade="fused")
+    for option, other in looser.items():
         schedule = replace(comparison.schedule, runs=SCREENING.runs, gives_up_from=2)
         again = replace(comparison, precision=other, schedule=schedule)
         if other != precision and not any(x.failed for x in again.mismatches(piece).values()):
-            return keyword
-    return None
+            return (option,)
+    return ()
 
 
 def _blamed(comparison: Comparison, piece: Piece) -> Suspect | None:

@@ -18,6 +18,7 @@ from ..recording.results import flattened
 from ..references.examples import argument_names
 from ..references.lookup import load_reference
 from ..references.reference import Reference
+from ..reports.interface import Interface
 from .comparison import Comparison
 from .mismatch import Mismatch
 from .pairing import kernel_format, paired
@@ -122,7 +123,7 @@ def _passes(forward: Comparison, grad: bool) -> Iterator[Comparison]:
 
 def _explained(comparison: Comparison, mismatches: Mapping[int, Mismatch]) -> str:
     """What is wrong, and why if that can be told. Raises UsageError if the test is to blame."""
-    from .blaming import explanation
+    from .blaming import cause_of
 
     lines = [each.failure() for each in mismatches.values() if each.failed]
     assert comparison.reference
@@ -134,7 +135,14 @@ def _explained(comparison: Comparison, mismatches: Mapping[int, Mismatch]) -> st
                 if is_tensor(x) and not x.is_inference() and not x._version:
                     return "\n  ".join([*lines, OVERWRITTEN.format(output.name, name)])
                 raise UsageError(OVERWRITTEN.format(output.name, name))
-    return "\n".join([*lines, *(f"  {line}" for line in explanation(comparison, mismatches))])
+    why = cause_of(comparison, mismatches)
+    if why.get("cause"):
+        lines += [
+            f"  likely cause: {why['cause']}. {why['mistake']}",
+            f"  to fix it: {why['remedy']}",
+        ]
+    lines += [f"  its worst rows pass with: {option}" for option in why.get("hints", ())]
+    return Interface(keywords=True).spelled("\n".join(lines))
 
 
 def _share_memory(one: Any, other: Any) -> bool:

@@ -62,7 +62,12 @@ def of_gradients(forward: Comparison) -> Comparison:
     outputs = [Output(f"{name}.grad", x) for name, x in zip(labels, found, strict=True)]
     names = [*forward.names, *["grad_output"] * (len(given) - len(arguments))]
     return Comparison(
-        record, dict(enumerate(outputs)), forward.precision, names, reference=backward, arguments=given
+        record,
+        dict(enumerate(outputs)),
+        forward.precision,
+        names,
+        reference=backward,
+        arguments=given,
     )
 
 

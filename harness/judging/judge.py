@@ -60,7 +60,7 @@ class Judge:
         `vets`, a failure of the noise test is confirmed at once, so that no figure counts a fluke.
         """
         keep_temporaries_on_the_heap()
-        precisions = [self._precision(values) for values in results]
+        precisions = [self.precision_of(values) for values in results]
         for rows in self._blocks(case, depth):
             piece, outputs = case, results
             if rows:
@@ -111,7 +111,7 @@ class Judge:
             return True
         return False
 
-    def _precision(self, values: Sequence[Array]) -> Precision:
+    def precision_of(self, values: Sequence[Array]) -> Precision:
         floats = [format_of(value.dtype) for value in values if is_float(value)]
         returned = min(floats, key=lambda format: format.precision, default=self.format)
         return Precision.of(self.format, self.grade, self.inside, self.accuracy).returning(returned)

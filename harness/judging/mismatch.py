@@ -39,6 +39,7 @@ class Mismatch:
         self.name, self.shape, self.dtype, self.accuracy = name, shape, dtype, precision.accuracy
         self.size = self.wrong = self.free = self.hidden = 0  # counts of values
         self.worst = WorstValue()
+        self.used = 0.0  # the largest share of a budget, that of the common factor included
         self.integers = False
         self.is_zero = True  # so far, no true value stands out from its noise
         self.positions = [np.zeros(length, bool) for length in shape]  # that hold a wrong value
@@ -67,7 +68,8 @@ class Mismatch:
         sizes = test.size if test else np.abs(np.nan_to_num(errors.true, posinf=0, neginf=0))
         self.integers = isinstance(test, IntegerTest)
         self.size += math.prod(sizes.shape)
-        fits = test.fits if test else errors.used.max() <= 1
+        used = max(test.share, test.factor_share) if test else float(errors.used.max())
+        self.used, fits = max(self.used, used), used <= 1
         # Each mark takes a pass over the values, so only those that can be set are worked out.
         marks = {}
         if not fits:

@@ -6,13 +6,13 @@ only grows, so a result passes as soon as all its values fit, and fails after th
 
 import math
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..budgets.precision import Precision, underflow_allowance
 from ..core import arrays
 from ..core.arrays import AnyArray, as_float64, namespace, numbers, possibly_not_finite
-from ..core.program import Kind, Opaque, Program
+from ..core.program import Opaque, Program
 from ..noise.opaque import OpaqueNoise
 from ..noise.rounding import QUICK_RUNS
 from ..noise.runs import Noise, ProgramNoise
@@ -192,9 +192,7 @@ class FloatTest:
         telling = (self.worst > 0) & (self.worst < self.size)
         wrong, share = numbers((self.used > 1).sum(), (self.used * telling).max())
         # A jump that no run has shown yet can explain any error, but only in a few values.
-        if has_choices and wrong < max(
-            math.prod(self.used.shape) / 2, 8
-        ):
+        if has_choices and wrong < max(math.prod(self.used.shape) / 2, 8):
             return False
         times = self.schedule.runs / self.runs
         limit = max(self.schedule.factor_margin * self.factor_spread, self.factor_limit)
@@ -292,7 +290,9 @@ def judged(
                     test.excuse(real_parts(outside[at]))
                 test.weigh()
         doubted = {
-            at: test for at, test in doubted.items() if not test.fits and not test.is_hopeless(noise.has_choices)
+            at: test
+            for at, test in doubted.items()
+            if not test.fits and not test.is_hopeless(noise.has_choices)
         }
         if not doubted:
             break

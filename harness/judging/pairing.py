@@ -30,7 +30,7 @@ def paired(got: Any, tree: Tree, record: Program | Opaque) -> dict[int, Output]:
     """Each result, by its place among the reference's. Raises AssertionError if one can't match."""
     __tracebackhide__ = True
     outputs = dict(_paired(got, tree, "got"))
-    _check_kinds(outputs, record)
+    check_kinds(outputs, record)
     return outputs
 
 
@@ -77,7 +77,7 @@ def _without_none(trees: Any) -> list[Tree]:
     ]
 
 
-def _check_kinds(results: Mapping[int, Output], record: Program | Opaque) -> None:
+def check_kinds(results: Mapping[int, Output], record: Program | Opaque) -> None:
     __tracebackhide__ = True
     if not results:
         raise AssertionError(

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..budgets.precision import Precision
 from ..core.dtypes import FORMATS, Array, is_float, wide
-from ..core.program import Kind, Opaque, zeros_and_ones
+from ..core.program import Opaque, zeros_and_ones
 from ..core.records import REALISTIC
 from ..core.softmax_steps import peak
 from .rounding import FUNCTION_LOSS

@@ -11,7 +11,7 @@ import torch
 from .operators import Mode, changed_by, instances, is_dense
 from .storages import Storages, is_whole, whole_of
 
-DEEPEST = 3  # objects within objects, functions and modules aside; a cache holds layers, which hold tensors
+DEEPEST = 3  # objects within objects, callables aside: a cache holds layers, which hold tensors
 
 
 @contextlib.contextmanager

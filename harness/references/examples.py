@@ -4,7 +4,7 @@ import inspect
 import itertools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,22 +16,23 @@ from ..core.errors import UsageError
 from ..core.layouts import CONTIGUOUS, layout_with
 from ..core.naming import Outline, dtype_name, literal
 from ..core.program import Kind, Program
+from ..core.signatures import Shape
 from ..inputs import example_inputs
 from ..inputs.case import Case
 from ..inputs.example_roles import ExampleLogits, ExampleRole, Factor, Uses, role_of
-from ..inputs.source import Source, within_roles
+from ..inputs.source import COSTLY, Source, within_roles
 from ..ops.op import Op
 from ..recording.results import keys_of
 from .reference import Reference, libraries
 from .reference_ops import Calling, Recorded, expectation, integers_among, shapes_of, work_of
 from .unused import unused_slots
 
-# Values in one step of the reference. The search makes hundreds of calls, and judges each whole.
-LARGEST_STEP = 2**22
+# Values in one step of the reference. Larger examples are searched in the kernel's own process.
+LARGEST_ON_THE_HOST = 2**22
+LARGEST_TILE = 2**16
+TILE_LENGTHS = (509, 61, 7, 3, 1)  # primes, so that no block of a kernel repeats as a tile does
 # Values, over all steps, that one turn of the samplers may cost; but there are never fewer of them.
 WORK, FEWEST_SAMPLERS = 2**25, 24
-# A task's sizes are not the user's to choose, so it may be larger, and then gets fewer inputs.
-LARGEST_TASK_STEP = 40_000_000
 # A snippet and the code that calls a kernel have these names already.
 TAKEN = {
     "f",
@@ -67,15 +68,35 @@ def tested_dtype(examples: Sequence[Any]) -> str:
     """The narrowest, since a wider argument beside it is kept wide on purpose."""
     floats = [dtype_name(each) for each in examples if holds_floats(each)]
     if not floats:
-        raise UsageError("--like needs at least one example array of floats.")
+        raise UsageError("--like needs an example array of floats, or a module as the reference.")
     return min(floats, key=lambda name: FORMATS[name].precision)
 
 
-def array_of(example: Any, largest: int = LARGEST_STEP) -> Array:
-    name = dtype_name(example)
-    check_size(tuple(example.shape), largest)
-    if isinstance(example, Outline):
-        return np.zeros(example.shape, FORMATS[name].dtype if name in FORMATS else name)
+def is_large(shapes: Iterable[Shape]) -> bool:
+    return any(math.prod(shape) > LARGEST_ON_THE_HOST for shape in shapes)
+
+
+def tile_shape(shape: Shape) -> Shape:
+    """Its rows stay whole, unless there would then be only one or two."""
+    tile = list(shape)
+    for length in TILE_LENGTHS:
+        for axis in range(len(shape) - (len(shape) > 1)):
+            if math.prod(tile) > LARGEST_TILE and (length > 1 or tile[-1] < LARGEST_TILE // 4):
+                tile[axis] = min(tile[axis], length)
+    return tuple(tile)
+
+
+def _with_values(example: Any) -> Any:
+    """An example from a saved run has none."""
+    if not isinstance(example, Outline):
+        return example
+    name = example.dtype
+    return np.zeros(example.shape, FORMATS[name].dtype if name in FORMATS else name)
+
+
+def array_of(example: Any, in_tiles: bool) -> Array:
+    if in_tiles:
+        example = example[tuple(map(slice, tile_shape(tuple(example.shape))))]
     array = np.array(as_array(example), order="C")
     return np.where(np.isnan(array), 0, array).astype(array.dtype) if is_float(array) else array
 
@@ -91,14 +112,6 @@ def layout_of(example: Any) -> str:
         else example.stride()
     )
     return layout_with(tuple(example.shape), strides)
-
-
-def check_size(shape: tuple[int, ...], largest: int = LARGEST_STEP) -> None:
-    if not 0 < math.prod(shape) <= largest:
-        raise UsageError(
-            f"These examples lead to an array of {shape}. The search takes 1 to {largest} "
-            "values in each, so use smaller ones; assert_close takes any size."
-        )
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:
@@ -122,18 +135,22 @@ def example_op(
     is_task: bool = False,
     device: str | None = None,
 ) -> Op:
-    dtype, largest = tested_dtype(examples), LARGEST_TASK_STEP if is_task else LARGEST_STEP
-    arrays = {at: array_of(each, largest) for at, each in enumerate(examples) if dtype_name(each)}
-    calling = Calling(constants={at: each for at, each in enumerate(examples) if at not in arrays})
+    given = {at: _with_values(each) for at, each in enumerate(examples) if dtype_name(each)}
+    if empty := [tuple(each.shape) for each in given.values() if 0 in each.shape]:
+        raise UsageError(f"An example has the shape {empty[0]}, which holds no values.")
+    calling = Calling(constants={at: each for at, each in enumerate(examples) if at not in given})
+    large = is_large(each.shape for each in given.values())
+    arrays = {at: each if large else array_of(each, False) for at, each in given.items()}
     arguments = calling.arguments(list(arrays.values()))
     reference, tree, record = Reference.find(
         call, arguments, [library] if library else libraries(call, examples), device
     )
     reference.check_repeatable(arguments, record)
     steps = record.steps if isinstance(record, Program) else []
-    computed = [step for step in steps if step.varies and step.kind not in (Kind.GIVEN, Kind.VIEW)]
-    for shape in (*(step.shape for step in computed if step.size), *shapes_of(record)):
-        check_size(shape, largest)
+    computed = (x.shape for x in steps if x.varies and x.kind not in (Kind.GIVEN, Kind.VIEW))
+    if large := large or is_large([*computed, *shapes_of(record)]):
+        arrays = {at: array_of(each, in_tiles=True) for at, each in given.items()}
+    dtype = tested_dtype([*examples, *weights_of(call, examples)])
     lengths: dict[str, int] = {}
 
     def axes(owner: str, shape: Sequence[int]) -> str:
@@ -147,12 +164,13 @@ def example_op(
 
     floats = {at: array for at, array in arrays.items() if is_float(array)}
     uses = Uses.of(record) if isinstance(record, Program) else Uses.guessed(floats)
-    most = max(array.size for array in floats.values())
-    last = max(at for at, array in floats.items() if array.size == most)
+    sizes = {at: math.prod(each.shape) for at, each in given.items()}
+    most = max((sizes[at] for at in floats), default=0)
+    last = max((at for at in floats if sizes[at] == most), default=None)
     with np.errstate(all="ignore"):
-        kinds = {at: role_of(each, at, uses, each.size == most) for at, each in arrays.items()}
+        kinds = {at: role_of(each, at, uses, sizes[at] == most) for at, each in arrays.items()}
     rows = (
-        arrays[at].shape[axis]
+        given[at].shape[axis]
         for at, (kind, axis) in kinds.items()
         if kind.free and arrays[at].ndim and (axis >= 0 or at == last)
     )
@@ -161,20 +179,21 @@ def example_op(
     for at, array in arrays.items():
         kind, axis = kinds[at]
         roles[names[at]] = kind(
-            axes(names[at], array.shape),
+            axes(names[at], given[at].shape),
             example=array,
             dtype=None if array.dtype.name == dtype else array.dtype.name,
             axis=axis,
-            layout=layout_of(examples[at]),
-            unused=unused_slots(reference, arguments, at) if kind is Factor else None,
+            averaged=at in uses.averaged,
+            layout=CONTIGUOUS if large else layout_of(examples[at]),
+            unused=unused_slots(reference, arguments, at) if kind is Factor and not large else None,
         )
     shapes = shapes_of(record)
     outputs = [f"out{at}" for at in range(len(shapes))] if shapes[1:] else ["out"]
     returns = {output: axes(output, shape) for output, shape in zip(outputs, shapes, strict=True)}
     wanted = [names[at] for at in arrays if getattr(examples[at], "requires_grad", False)]
-    work = work_of(record) + sum(array.size for array in arrays.values())
+    work = work_of(record) + sum(sizes.values())
     turns = max(FEWEST_SAMPLERS, WORK // work)
-    if is_task:
+    if is_task or (large and device in (None, "cpu")) or not floats:
         work += sum(step.size for step in steps if step.kind is Kind.GIVEN) // 4  # its weights
         # Enough for ordinary values, the examples, and each argument once sparse and once huge.
         turns = max(2 + 2 * len(floats), WORK // work)
@@ -183,7 +202,11 @@ def example_op(
         roles,
         returns,
         expectation(reference, calling),
-        replace(_source(roles, lengths, turns), cost=work * is_task),
+        replace(
+            _source(roles, lengths, turns, large),
+            cost=work if is_task or large else 0 if floats else COSTLY + 1,
+            examples=tuple(given.values()),
+        ),
         logits=None,
         gradient_inputs=tuple(
             wanted or (names[at] for at, array in floats.items() if array.size > 1)
@@ -195,9 +218,20 @@ def example_op(
     )
 
 
-def _source(roles: Mapping[str, ExampleRole], lengths: Mapping[str, int], turns: int) -> Source:
-    ways = example_inputs.samplers(roles).items()
+def weights_of(reference: Any, examples: Sequence[Any]) -> list[Any]:
+    """A module's first parameter, which tells its dtype where the examples are only tokens."""
+    module = getattr(reference, "func", reference)
+    if any(map(holds_floats, examples)) or not hasattr(module, "named_parameters"):
+        return []
+    return list(itertools.islice(module.parameters(), 1))
+
+
+def _source(
+    roles: Mapping[str, ExampleRole], lengths: Mapping[str, int], turns: int, large: bool
+) -> Source:
+    ways = example_inputs.samplers(roles, in_tiles=large).items()
     return Source(
+        is_large=large,
         fit=_fitted,
         domain="other shapes, integers and masks than the examples'",
         masks=any(isinstance(role, ExampleLogits) for role in roles.values()),
@@ -230,7 +264,7 @@ def by_weights(op: Op) -> Op | None:
     )
     if not weights:
         return None
-    returns, lengths = {}, dict(op.lengths)
+    returns, lengths = dict[str, str](), dict(op.lengths)
     for name, weight in weights.items():
         output = "d_" + re.sub(r"\W", "_", name)
         output += "_" * sum(each.startswith(output) for each in returns) * (output in returns)

@@ -1,7 +1,7 @@
 """A reference in the place of an op's formula."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -58,6 +58,13 @@ class Recorded:
     calling: Calling
 
     def record(self, op: Op, precision: Precision, case: Case) -> Program | Opaque:
+        record = self.unshaped(op, case)
+        shapes = op.signature.shapes([each.shape for each in case.arguments])
+        _check_shapes(op, shapes_of(record), shapes)
+        return _reshaped(record, shapes, self.calling.transposed)
+
+    def unshaped(self, op: Op, case: Case) -> Program | Opaque:
+        """With its outputs as the reference returns them."""
         forward, reference = op.forward or op, self.reference
         arguments = self.calling.arguments([case[name] for name in forward.roles])
         if op.forward:
@@ -67,22 +74,18 @@ class Recorded:
                 len(arguments), [places[name] for name in op.gradient_inputs], weights
             )
             arguments += self._cotangents(op, case)
-        _, record = reference.record(arguments)
-        shapes = op.signature.shapes([each.shape for each in case.arguments])
-        _check_shapes(op, shapes_of(record), shapes)
-        return _reshaped(record, shapes, self.calling.transposed)
+        return reference.record(arguments)[1]
 
     def _cotangents(self, op: Op, case: Case) -> list[Array | None]:
         """One for each of the forward op's outputs. With none among its arguments, they are 1."""
         assert op.forward
-        given = iter(case[name] for name in op.signature.cotangents)
-        shapes = op.forward.signature.shapes([case[name].shape for name in op.forward.roles])
-        return [
-            None
-            if name in op.forward.integer_outputs
-            else Calling(self.calling.transposed).arguments([next(given, np.ones(shape))])[0]
-            for name, shape in zip(op.forward.returns, shapes, strict=True)
-        ]
+        given: Iterable[Array] = (case[name] for name in op.signature.cotangents)
+        if not op.signature.cotangents:
+            shapes = op.forward.signature.shapes([case[name].shape for name in op.forward.roles])
+            given = map(np.ones, shapes)
+        turned = iter(Calling(self.calling.transposed).arguments(list(given)))
+        integers = op.forward.integer_outputs
+        return [None if name in integers else next(turned) for name in op.forward.returns]
 
 
 def expectation(reference: Reference, calling: Calling) -> Expect:

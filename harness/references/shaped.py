@@ -14,7 +14,7 @@ from ..core.naming import dtype_name
 from ..core.signatures import TABLE, Shape
 from ..ops.derived import Formula
 from ..ops.op import Op
-from .examples import check_size, example_op, holds_floats, layout_of, tested_dtype
+from .examples import example_op, holds_floats, is_large, layout_of, tested_dtype
 from .reference import FORMULA
 
 
@@ -34,7 +34,6 @@ def shaped(op: Op, examples: Sequence[Any], axis: int) -> Op:
                 f"{dtype_name(example)}."
             )
     if _folds(op, examples, axis):
-        check_size(tuple(examples[0].shape))
         # It is searched in tables of rows, which the kernel gets folded into this shape.
         return replace(op, shape=tuple(examples[0].shape))
     # Such as attention, a mask that broadcasts, or labels of 32 bits.
@@ -61,7 +60,7 @@ def shaped(op: Op, examples: Sequence[Any], axis: int) -> Op:
 def _folds(op: Op, examples: Sequence[Any], axis: int) -> bool:
     """Whether the examples are tables of rows in all but their shapes."""
     shape, dtype = tuple(examples[0].shape), tested_dtype(examples)
-    if not op.signature.by_rows:
+    if not op.signature.by_rows or is_large([shape]) or 0 in shape:
         return False
     shapes = {TABLE: shape, ("rows",): tuple(np.delete(shape, axis))}
     return all(

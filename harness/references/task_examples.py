@@ -1,5 +1,6 @@
-"""A KernelBench task as a reference, with examples that are small enough to search."""
+"""A KernelBench task as a reference: its own examples, and a shorter batch for repeated calls."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ from torch.utils._pytree import tree_leaves
 from ..core.errors import UsageError, describe
 from ..core.settings import Settings
 from ..implementations.task_models import Task
+from ..inputs.source import OwnBatch
 from ..recording.operators import Mode
-from .examples import LARGEST_STEP, LARGEST_TASK_STEP
+from .examples import LARGEST_ON_THE_HOST
 from .lookup import seeded
 
 # Values in the reference's largest step. A taller batch than gives this shows nothing new.
@@ -22,9 +24,10 @@ FEWEST_ITEMS = 4  # where they fit; a batch norm of fewer is all rounding
 
 
 @dataclass(frozen=True)
-class Examples:
-    arguments: tuple[Any, ...]
-    note: str  # how they differ from the task's own
+class TaskExamples:
+    arguments: tuple[Any, ...]  # for the repeated calls
+    own: OwnBatch | None  # if those have a shorter batch than the task
+    note: str
 
 
 class _Sizes(Mode):
@@ -32,9 +35,9 @@ class _Sizes(Mode):
 
     largest = 0
 
-    def called(self, func: Any, args: Any, kwargs: Any) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not func.is_view:
+    def called(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        result = operator(*args, **kwargs)
+        if not operator.is_view:
             self.largest = max(self.largest, *map(_size, tree_leaves(result)), 0)
         return result
 
@@ -53,32 +56,33 @@ def reference_of(task: Task, settings: Settings) -> Any:
     return model
 
 
-def examples_of(task: Task, dtype: str) -> Examples:
-    """Raises UsageError if they are too large even with one item in the batch."""
+def examples_of(task: Task, settings: Settings) -> TaskExamples:
     whole = _outlines(task, task.get_inputs)
-    get_inputs, step, note = task.get_inputs, _largest_step(task, whole), ""
-    if step > WANTED_STEP and (name := _batch_variable(task, whole)):
-        own = task.get_inputs.__globals__[name]
-        each = math.ceil(step / own)
-        items = max(WANTED_STEP // each, min(FEWEST_ITEMS, LARGEST_STEP // 4 // each), 1)
-        items = min(own, 2 ** (items.bit_length() - 1))
-        get_inputs = _with(task.get_inputs, name, items)
-        step = _largest_step(task, _outlines(task, get_inputs))
-        note = f"the task's {name} of {own} was cut to {items}" if items < own else ""
-    if step > LARGEST_TASK_STEP:
-        raise UsageError(
-            f"{task.path} computes an array of {step:,} values"
-            f"{' even at a batch of 1' if note else ', and has no batch to cut'}. The search takes "
-            f"{LARGEST_TASK_STEP:,}, so make the sizes in the file smaller."
-        )
+    step, dtype = _largest_step(task, whole), settings.dtype[0]
+    if not (name := _batch_variable(task, whole)):
+        if settings.max_rows:
+            raise UsageError(f"{task.path} has no batch that --max-rows could cut.")
+        return TaskExamples(_drawn(task.get_inputs, dtype), None, "")
+    each = math.ceil(step / task.namespace[name])
+    own = min(task.namespace[name], settings.max_rows or task.namespace[name])
+    items = max(WANTED_STEP // each, min(FEWEST_ITEMS, LARGEST_ON_THE_HOST // 4 // each), 1)
+    items = own if own * each <= WANTED_STEP else min(own, 2 ** (items.bit_length() - 1))
+    arguments = _drawn(_with(task.get_inputs, name, items), dtype)
+    if items == own:
+        return TaskExamples(arguments, None, "")
+    draw = functools.partial(_drawn, _with(task.get_inputs, name, own), dtype)
+    # Its arguments, and two of its largest arrays at one time.
+    values = sum(map(_size, arguments)) * own // items + 2 * own * each
+    batch = OwnBatch(draw, own, values * getattr(torch, dtype).itemsize)
+    return TaskExamples(arguments, batch, f"its {name} of {own} was cut to {items} for the search")
+
+
+def _drawn(get_inputs: Callable[[], Any], dtype: str) -> tuple[Any, ...]:
     with seeded():
         arguments = list(get_inputs())
-    floats = (isinstance(each, torch.Tensor) and each.is_floating_point() for each in arguments)
-    cast = (
-        each.to(getattr(torch, dtype)) if is_float else each
-        for each, is_float in zip(arguments, floats, strict=True)
+    return tuple(
+        x.to(getattr(torch, dtype)) if _size(x) and x.is_floating_point() else x for x in arguments
     )
-    return Examples(tuple(cast), note)
 
 
 def _with(function: Callable[[], Any], name: str, value: int) -> Callable[[], Any]:
@@ -101,7 +105,7 @@ def _outlines(task: Task, get_inputs: Callable[[], Any]) -> list[Any]:
 
 def _largest_step(task: Task, arguments: Sequence[Any]) -> int:
     """If the reference reads a value, the largest up to there."""
-    model, sizes = task.outline(), _Sizes()  # type: ignore[no-untyped-call]
+    model, sizes = task.outline(), _Sizes()
     sizes.largest = max(map(_size, arguments), default=0)
     try:
         with sizes:
@@ -114,14 +118,20 @@ def _largest_step(task: Task, arguments: Sequence[Any]) -> int:
 def _batch_variable(task: Task, whole: Sequence[Any]) -> str | None:
     """The file's variable that sets the first axis of arguments, and nothing else."""
     shapes = [tuple(each.shape) for each in whole if _size(each)]
-    variables = task.get_inputs.__globals__
-    for name in task.get_inputs.__code__.co_names:
-        if type(own := variables.get(name)) is not int or (own,) not in (s[:1] for s in shapes):
+    model = task.model
+    readers = (task.namespace["get_init_inputs"], model.__init__, model.forward)
+    read_elsewhere = {name for each in readers for name in _names_read_by(each)}
+    for name in _names_read_by(task.get_inputs):
+        own = task.namespace.get(name)
+        if type(own) is not int or (own,) not in (each[:1] for each in shapes):
             continue
         cut = _outlines(task, _with(task.get_inputs, name, 1))
         cut_shapes = [tuple(each.shape) for each in cut if _size(each)]
         only_first = [each[1:] for each in cut_shapes] == [each[1:] for each in shapes]
-        in_weights = name in task.get_init_inputs.__code__.co_names
-        if only_first and cut_shapes != shapes and not in_weights:
+        if only_first and cut_shapes != shapes and name not in read_elsewhere:
             return name
     return None
+
+
+def _names_read_by(function: Any) -> Sequence[str]:
+    return function.__code__.co_names if isinstance(function, FunctionType) else ()

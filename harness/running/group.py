@@ -12,6 +12,7 @@ import numpy as np
 from ..baseline.observer import Observer
 from ..baseline.store import Baseline
 from ..core.records import KINDS, Cell
+from ..implementations.builtin import BUILTINS
 from ..implementations.isolation import Kernels
 from ..implementations.kernel import Target
 from ..inputs.logit_files import LogitsFile
@@ -21,11 +22,13 @@ from ..search.climb import climb
 from ..search.file_batches import Coverage, coverage, file_batches
 from ..search.fuzz import fuzz
 from ..search.hunt import Hunt, run_batch
+from ..search.repeats import repeat
 from ..search.runner import KernelRunner, StopReason
 from ..search.space import Space
 from ..search.state import probe_state
 from ..search.sweep import sweep
 from ..search.tester import Tester
+from .after_the_search import with_stages
 from .job import Plan
 from .pace import Allowance, Forecast
 from .passes_with import passing_options
@@ -72,16 +75,19 @@ def run_group(
         group.search()
         again = functools.partial(_search_again, place)
         for position, (plan, hunt) in enumerate(zip(plans, group.hunts, strict=True)):
-            cells.append(group.conclude(position))
-            cells[-1] = replace(
-                cells[-1], passes_with=passing_options(plan, hunt, cells[-1], again)
-            )
+            cell = with_stages(plan, hunt, group.conclude(position), baseline.of(plan.blank_entry))
+            cells.append(cell)
+            cells[-1] = replace(cell, passes_with=passing_options(plan, hunt, cell, again))
             on_cell(cells[-1])
     except KeyboardInterrupt:
         place.interrupted = True
         for hunt in group.hunts:
             hunt.tester.runner.stop(StopReason.INTERRUPTED)
-        cells += map(group.conclude, range(len(cells), len(plans)))
+        rest = map(group.conclude, range(len(cells), len(plans)))
+        why = StopReason.INTERRUPTED.value  # its later stages have not run
+        cells += (
+            x if x.verdict == "fail" else replace(x, verdict="untested", reason=why) for x in rest
+        )
     return cells
 
 
@@ -147,6 +153,8 @@ class _Group:
     def search(self) -> None:
         settings, space, until = self.settings, self.space, self.allowance.until()
         rng = np.random.default_rng(settings.seed)
+        if space.op.inputs.is_large:  # it is searched in the kernel's own process
+            return
         if settings.inputs:
             file = self.place.read(settings.inputs)
             self.file = coverage(space, file)
@@ -163,7 +171,9 @@ class _Group:
         fixed = bool(settings.inputs or settings.quick or space.op.inputs.costly)
         if not fixed:
             self._explore(rng, np.inf)
-        for hunt in self.hunts:
+        for plan, hunt in zip(self.plans, self.hunts, strict=True):
+            if not settings.inputs and plan.spec.target not in tuple(BUILTINS):
+                repeat(hunt, np.random.default_rng(settings.seed))
             hunt.finished = not hunt.tester.runner.stopped
         rounds = range(1, settings.effort) if settings.quick else itertools.count(1)
         for number in () if settings.inputs else rounds:
@@ -194,6 +204,15 @@ class _Group:
     def conclude(self, position: int) -> Cell:
         plan, hunt, observer = self.plans[position], self.hunts[position], self.observers[position]
         recorded = self.baseline.of(plan.blank_entry)
+        if self.space.op.inputs.is_large:
+            stopped, note = hunt.tester.runner.why_stopped, self.space.op.inputs.note
+            return replace(
+                plan.untested(stopped),
+                verdict="untested" if stopped else "pass",
+                notes=(note,) * bool(note),
+                recorded=plan.blank_entry if self.baseline.updating else None,
+                gated=self.baseline.given,
+            )
         cell = conclude(plan, hunt, recorded, observer, self.skipped, self.file, self.place.kernels)
         if hunt.tester.runner.stopped is StopReason.SPOILT:
             self.place.spoilt.append(plan.spec.target)

@@ -12,7 +12,7 @@ from ..implementations.builtin import BUILTINS
 from ..implementations.kernel import Spec, Target
 from ..implementations.loading import declares_dtypes, is_native, target_of
 from ..ops.op import Op
-from .resolving import resolve, settled
+from .resolving import resolve, settled, with_itself_as_reference
 
 # Settings that make a target a different kernel, or judge it differently.
 VARIANTS = (
@@ -39,7 +39,10 @@ class Job:
 
     def settled(self) -> "Job":
         """Ready to run, which may load its examples."""
-        return replace(self, settings=settled(self.settings))
+        settings = self.settings
+        if settings.invariant and settings.like and not settings.flags(["reference", "op"]):
+            settings = with_itself_as_reference(self.target, settings)
+        return replace(self, settings=settled(settings))
 
     def unloadable(self, reason: str, default_dtypes: Sequence[str]) -> Cell:
         settings, target = self.settings, target_of(self.target)

@@ -44,7 +44,7 @@ ROUND_SIZES = tuple(
 def passing_options(plan: Plan, hunt: Hunt, cell: Cell, search: Search) -> str:
     """Empty if there are none, or if a search to prove them would cost too much."""
     settings, findings = plan.spec.settings, cell.findings
-    if cell.verdict != "fail" or cell.recorded:
+    if cell.verdict != "fail" or cell.recorded or any(each.stage for each in findings):
         return ""
     if (
         settings.quick

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..core.errors import UnsupportedError, UsageError
+from ..core.errors import UnsupportedError, UsageError, choose
 from ..core.naming import is_outline, is_unnamed
 from ..core.records import KINDS, Cell, Run, Verdict, fault_text
 from ..core.settings import Settings
@@ -12,6 +12,7 @@ from ..diagnosis.findings import finding_of
 from ..implementations.isolation import Kernels
 from ..ops.stored import restored
 from ..references.lookup import with_integers
+from .after_the_search import STAGES
 from .group import tester_for
 from .job import Plan
 
@@ -19,6 +20,7 @@ from .job import Plan
 _HARMLESS_FLAG = re.compile(
     r"-(O\w*|g|std=\w+|m[\w.=-]+|f(?!plugin|use-ld)[a-z-]+(=\w+)?|[DU]\w+(=[\w.]+)?|l\w+)"
 )
+RACING_CALLS = 100  # of a finding that does not fail every time
 _DIAGNOSIS = ("cause", "onset", "mistake", "step", "line", "remedy")
 
 
@@ -89,11 +91,20 @@ def _nameless(target: str, settings: Settings) -> str:
 def _replay_cell(plan: Plan, cell: Cell, kernels: Kernels) -> Cell:
     tester, failing, fixed = tester_for(plan, kernels), [], []
     for saved in cell.findings:
+        if saved.stage:
+            result = STAGES[choose("stage", saved.stage, STAGES)](plan, tester, saved)
+            if result.doubt:
+                raise UnsupportedError(result.doubt)
+            failing += [result.finding] if result.finding else []
+            fixed += [] if result.finding else [fault_text(saved, saved.input_text)]
+            continue
         tester.judge = replace(tester.judge, inside=saved.inside or cell.settings.inside)
         trial = tester.attempt(restored(tester.space.op, saved.arguments, saved.before), "confirm")
         if tester.runner.stopped:
             raise UnsupportedError(tester.runner.why_stopped)
         tester.runner.forget(failed=bool(trial.outcome.failure))
+        for _ in range(0 if saved.repeatable else RACING_CALLS):
+            trial = trial if trial.faults else tester.attempt(trial.case, "confirm", fresh=False)
         kinds = sorted(trial.faults, key=lambda kind: (kind != saved.kind, KINDS.index(kind)))
         # A kernel that still overwrites its input has that finding of its own.
         if kinds and (kinds[0] == saved.kind or kinds[0] != "mutated-input"):

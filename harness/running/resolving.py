@@ -11,14 +11,16 @@ import numpy as np
 
 from ..core.dtypes import FORMATS
 from ..core.errors import UsageError, choose
-from ..core.naming import dtype_name
+from ..core.naming import Target, dtype_name
+from ..core.readers import REFERENCE
 from ..core.settings import Settings
 from ..implementations.adapters.inference import package_of
 from ..implementations.adapters.python_functions import offered_keywords
-from ..implementations.loading import load_task
+from ..implementations.loading import declares_dtypes, load_task
 from ..implementations.task_models import Task
 from ..inputs.case import Case
 from ..inputs.draw import Draw
+from ..inputs.source import bounded
 from ..ops import OPS, ops_of, with_gradients
 from ..ops.op import Op
 from ..references.examples import (
@@ -26,7 +28,9 @@ from ..references.examples import (
     argument_names,
     by_weights,
     example_op,
+    holds_floats,
     tested_dtype,
+    weights_of,
 )
 from ..references.lookup import function_of, load_examples, load_reference
 from ..references.reference_ops import with_reference
@@ -35,6 +39,7 @@ from ..references.shaped import shaped
 # A reference's first call has these sizes, which differ so that an output's shape shows its axes.
 SAMPLE_ROWS, SAMPLE_N, SAMPLE_BATCH, SAMPLE_HEADS = 11, 13, 3, 2
 RESOLVED_KEPT = 16
+TASK_SETTINGS = ("dtype", "grad", "device", "max_rows", "range")  # those that shape its op
 AXIS_KEYWORDS = ("dim", "axis")
 COMPILED_ON_ROWS = ("softmax", "log_softmax", "logsumexp", "logcumsumexp")
 
@@ -46,7 +51,8 @@ def settled(settings: Settings) -> Settings:
     if not settings.like:
         return settings
     examples = load_examples(settings.like)
-    dtype = settings.dtype or (tested_dtype(examples),)
+    reference = function_of(settings.reference) if settings.reference else None
+    dtype = settings.dtype or (tested_dtype([*examples, *weights_of(reference, examples)]),)
     rank = next((len(each.shape) for each in examples if dtype_name(each)), 0)
     axis = settings.axis
     if not settings.reference:
@@ -62,12 +68,24 @@ def settled(settings: Settings) -> Settings:
     return replace(settings, dtype=dtype, axis=axis, device=device)
 
 
+def with_itself_as_reference(target: Target, settings: Settings) -> Settings:
+    """For --invariant on a model, or on other arguments than a softmax's one array."""
+    first, *others = load_examples(settings.like or "")
+    is_python = not isinstance(target, str) or (":" in target and not declares_dtypes(target))
+    if (
+        (is_python and hasattr(function_of(target), "named_parameters"))
+        or others
+        or not holds_floats(first)
+    ):
+        return replace(settings, reference=REFERENCE("The target", target))
+    return settings
+
+
 def resolve(settings: Settings) -> dict[str, Op]:
     """What these settings ask to be checked, by name."""
     if settings.task:
-        return _task_ops(
-            load_task(settings.task), Settings(dtype=settled(settings).dtype, grad=settings.grad)
-        )
+        kept = {name: getattr(settled(settings), name) for name in TASK_SETTINGS}
+        return _task_ops(load_task(settings.task), Settings(**kept))
     if not settings.reference and not settings.like:
         return ops_of(settings)
     return _resolved(id(settings), settings)
@@ -79,12 +97,21 @@ def _resolved(identity: int, settings: Settings) -> dict[str, Op]:
     if not settings.reference:
         examples, axis = load_examples(settings.like or ""), settled(settings).axis
         plain = ops_of(replace(settings, grad=False, axis=-1)).values()
-        return with_gradients([_shaped(op, examples, axis) for op in plain], settings)
+        found = [_within_ranges(_shaped(op, examples, axis), settings) for op in plain]
+        return with_gradients(found, settings)
     op = _from_examples(settings) if settings.like else _from_op(settings)
     return _with_all_gradients(op, settings)
 
 
+def _within_ranges(op: Op, settings: Settings) -> Op:
+    free = [name for name, role in op.roles.items() if role.free]
+    for name, _, _ in settings.range:
+        choose("argument for --range", name, free)
+    return replace(op, inputs=replace(op.inputs, fit=bounded(op.inputs.fit, settings.range)))
+
+
 def _with_all_gradients(op: Op, settings: Settings) -> dict[str, Op]:
+    op = _within_ranges(op, settings)
     ops = with_gradients([op], settings)
     if settings.grad and (weights := by_weights(op.forward or op)):
         ops[weights.name] = weights
@@ -95,7 +122,7 @@ def _with_all_gradients(op: Op, settings: Settings) -> dict[str, Op]:
 def _task_ops(task: Task, settings: Settings) -> dict[str, Op]:
     from ..references.task_examples import examples_of, reference_of
 
-    examples = examples_of(task, settings.dtype[0])
+    examples = examples_of(task, settings)
     reference, arguments = reference_of(task, settings), examples.arguments
     op = example_op(
         "task",
@@ -104,10 +131,12 @@ def _task_ops(task: Task, settings: Settings) -> dict[str, Op]:
         argument_names(reference, len(arguments)),
         "torch",
         is_task=True,
+        device=settings.device,
     )
     count = len(op.inputs.samplers)
     few = f"it is so large that only {count} inputs were tried" if count < FEWEST_SAMPLERS else ""
-    op = replace(op, inputs=replace(op.inputs, note="; ".join(filter(None, (examples.note, few)))))
+    note = "; ".join(filter(None, (examples.note, few)))
+    op = replace(op, inputs=replace(op.inputs, note=note, own_batch=examples.own))
     return _with_all_gradients(op, settings)
 
 

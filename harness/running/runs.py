@@ -6,7 +6,6 @@ import queue
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed, wait
-from dataclasses import replace
 
 import numpy as np
 
@@ -62,7 +61,7 @@ def run_jobs(
     for plan in (entry for entry in entries if isinstance(entry, Plan)):
         if bench:
             check_shape(plan, kernels, bench)
-        traits = replace(kernels.open(plan.spec).traits, source="")
+        traits = kernels.open(plan.spec).traits.of_its_inputs
         groups.setdefault((plan.spec.op, plan.spec.dtype, plan.spec.settings, traits), []).append(
             plan
         )

@@ -13,13 +13,12 @@ from ..core.signatures import Shape
 from ..diagnosis.triage import as_it_was, explain
 from ..implementations.isolation import Kernels
 from ..inputs.case import Case
-from ..inputs.draw import Draw
 from ..search.batches import rows_in
 from ..search.hunt import OUT_OF_MEMORY
-from ..search.space import LARGEST_PROBE, Space
+from ..search.ordinary import ordinary_case
+from ..search.space import LARGEST_PROBE
 from ..search.tester import Tester
 from ..search.trial import FATAL_KINDS, Failure, Trial
-from ..shrinking.interventions import redrawn
 from .group import tester_for
 from .job import Plan
 
@@ -41,19 +40,6 @@ def check_shape(plan: Plan, kernels: Kernels, shape: Shape) -> None:
     rows, n = shape[-2:]
     if not (space.rows.allows(rows) and space.n.allows(n) and (rows == n or not space.square)):
         raise UsageError(f"--bench has {rows} rows of {n}, which the limits of {plan.name} forbid.")
-
-
-def _ordinary_case(space: Space, shape: Shape, device: str | None) -> Case:
-    op, rng = space.op, np.random.default_rng(0)
-    if op.lengths:
-        return space.fit(op.sampled(Draw(rng, space.format, 1, 1), "ordinary", op.lengths))
-    defaults = (ROWS, ATTENTION) if device in (None, "cpu") else (GPU_ROWS, GPU_ATTENTION)
-    *leading, rows, n = shape or defaults["q" in op.roles]
-    sizes = dict(zip(("batch", "heads"), leading, strict=False))
-    rows, n = space.rows.nearest(rows), space.n.nearest(n)
-    draw = Draw(rng, space.format, rows, n)
-    case = op.drawn(draw, space.logits(draw.noise()), sizes)
-    return space.fit(redrawn(space, case, "ordinary", rng))
 
 
 class _Entrant:
@@ -115,10 +101,14 @@ def with_times(
         # A file's logits may be all that a kernel takes.
         if cell.groups and not fatal and (shape or not cell.settings.inputs):
             tester = tester_for(plan, kernels)
-            races[replace(tester.kernel.traits, source=""), cell.op, cell.dtype][at] = tester
+            races[tester.kernel.traits.of_its_inputs, cell.op, cell.dtype][at] = tester
     for testers in races.values():
         first = min(testers)
-        case = _ordinary_case(testers[first].space, shape, cells[first].settings.device)
+        space, on_a_cpu = testers[first].space, cells[first].settings.device in (None, "cpu")
+        defaults = (ROWS, ATTENTION) if on_a_cpu else (GPU_ROWS, GPU_ATTENTION)
+        case = ordinary_case(
+            space, shape or defaults["q" in space.op.roles], np.random.default_rng(0)
+        )
         entrants = {at: _Entrant(tester, case) for at, tester in testers.items()}
         turns, span = THOROUGH if shape else BRIEF
         # One kernel at a time, so that a busy spell of the machine slows them all alike.

@@ -27,7 +27,6 @@ from ..search.tester import UNDEFINED
 from .cell_findings import findings_of
 from .gating import Onsets, gate
 from .job import Plan
-from .other_lengths import other_lengths
 from .reproducers import reproducers
 
 OUTSIDE = "lie outside the formula's domain"
@@ -64,7 +63,6 @@ def conclude(
     verdict: Verdict = "fail" if proof else "untested" if doubt else "pass"
 
     findings = findings_of(hunt, gated, proof)
-    beyond = other_lengths(hunt.tester) if plan.spec.settings.task and verdict == "pass" else []
     outside = [fault_text(each, each.input) for each in gated.recalled.untested]
     cell = replace(
         cell,
@@ -83,7 +81,6 @@ def conclude(
             *cell.notes,
             *(f"not tested, though in the baseline: {fault}" for fault in outside),
             *gated.notes,
-            *beyond,
         ),
         inside=hunt.inside.seen(passed=not findings),
         seconds=hunt.seconds + time.perf_counter() - start,

@@ -16,9 +16,9 @@ from ..core.errors import UsageError, describe
 from ..core.origins import raised_at
 from ..core.records import SCAN, Cell, ModelOutput
 from ..core.settings import Settings
+from ..implementations.adapters.compiled import eagerly
 from ..recording.operators import Origins, dtype_of
 from ..recording.restoring import as_found
-from ..implementations.adapters.compiled import eagerly
 from . import casting
 from .fixes import fix_for
 from .layers import Shadows

@@ -1,7 +1,6 @@
 """Watch a model's operators as they run, unchanged, and gather the calls of its sites."""
 
 import contextlib
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -33,11 +33,13 @@ SLOW_SHARE = 0.25
 AVOIDED = "are like those on which it crashed or hung"
 REFUSED = "the kernel refused, with "
 # In the words of Python, PyTorch and JAX.
-OUT_OF_MEMORY = re.compile("MemoryError|RESOURCE_EXHAUSTED|[Oo]ut of memory|can't allocate memory")
+OUT_OF_MEMORY = re.compile(
+    "MemoryError|RESOURCE_EXHAUSTED|[Oo]ut of memory|can't allocate memory|died: Killed"
+)
 TALL = 1024  # rows; running out of memory on more is a limit of the machine, and no fault
 
 
-class Watcher(Protocol):
+class SearchObserver(Protocol):
     """Sees every batch and every failure, as a baseline needs to."""
 
     def saw(self, batch: Batch) -> None: ...
@@ -55,11 +57,11 @@ class Hunt:
         judge: Judge,
         timeout: float,
         from_file: bool,
-        watcher: Watcher | None = None,
+        watcher: SearchObserver | None = None,
         tolerated: Container[str] = (),
     ) -> None:
         """It goes on past any number of failures of the `tolerated` kinds."""
-        self.tester = Tester(runner, space, judge, self._probed)
+        self.tester = Tester(runner, space, judge, self.probed)
         self.from_file, self.timeout = from_file, timeout
         self.watcher, self.tolerated = watcher, tolerated
         self.tally = Tally(space.format, sampled=not from_file)
@@ -137,7 +139,7 @@ class Hunt:
             if trial.batch and kind in self.tolerated:
                 self._learn_hazard(kind, trial.batch)
 
-    def _probed(self, trial: Trial) -> None:
+    def probed(self, trial: Trial) -> None:
         if not self._obstacle(trial.case, trial.outcome):
             self.note(trial)
 

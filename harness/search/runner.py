@@ -43,6 +43,7 @@ class KernelRunner:
         self.previous: Case | None = None
         self.canary: Case | None = None  # the first case that it answered
         self.died = False  # it has crashed or hung
+        self.unguarded = False  # the arrays that it makes could not be given bands
         self._stopped: StopReason | None = None
         self.why_stopped = ""
 
@@ -105,6 +106,7 @@ class KernelRunner:
                 self.stop(StopReason.UNSUPPORTED, str(error))
             check_float_mode(self.format)
         self.died |= outcome.failure in FATAL_KINDS
+        self.unguarded |= outcome.unguarded
         kind = outcome.failure or ("mutated-input" if outcome.mutated else None)
         return Trial(case, outcome, previous, {kind: WHOLE_CALL} if kind else {})
 

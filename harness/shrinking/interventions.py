@@ -8,10 +8,10 @@ import numpy as np
 
 from ..core.dtypes import Array, wide
 from ..inputs.case import Case
-from ..inputs.draw import Draw
-from ..inputs.roles import Cotangent, Mask, Values, Weights
+from ..inputs.roles import Cotangent, Values, Weights
 from ..ops.op import Op
 from ..ops.views import Argument
+from ..search.ordinary import with_masks_open
 from ..search.space import Space
 
 Intervention = Callable[[Space, Case], Case]
@@ -70,14 +70,7 @@ def without_infinite_rows(space: Space, case: Case) -> Case:
         space.op.visible(case).max(axis=1, keepdims=True) == -np.inf,
     )
     case = space.with_logits(case, np.where(empty | (x == np.inf), peaks(space, case), x))
-    return _keep(case, empty)
-
-
-def _keep(case: Case, where: Array | bool) -> Case:
-    masks = {name: case[name] for name, role in case.roles.items() if isinstance(role, Mask)}
-    return case.with_arrays(
-        **{name: (a.reshape(-1, case.n) | where).reshape(a.shape) for name, a in masks.items()}
-    )
+    return with_masks_open(case, empty)
 
 
 @in_every_view
@@ -85,7 +78,7 @@ def unmasked(space: Space, case: Case, depth: float = 0.0) -> Case:
     """Masked entries become ordinary ones, this far below their row's lowest."""
     seen = space.op.visible(case)
     lowest = np.where(np.isfinite(seen), seen, peaks(space, case)).min(axis=1, keepdims=True)
-    return _keep(
+    return with_masks_open(
         space.with_logits(
             case, np.where(seen == -np.inf, lowest - depth, space.op.view.table(case))
         ),
@@ -157,20 +150,6 @@ def plain_sides(space: Space, case: Case) -> Case:
         return case
     return case.with_arrays(
         **space.op.plain(space.format, space.format.round(space.op.view.table(case))).arrays
-    )
-
-
-def redrawn(space: Space, case: Case, way: str, rng: np.random.Generator) -> Case:
-    """Fresh values in the shapes of a case: a sampler's under --like, else random normal ones."""
-    draw, arrays = Draw(rng, space.format, case.rows, case.n), {}
-    drawn = space.op.sampled(draw, way, space.op.lengths).arrays if space.op.lengths else {}
-    for name, role in case.roles.items():
-        if role.free and name in drawn and not isinstance(role, Cotangent):
-            arrays[name] = np.array(drawn[name][tuple(map(slice, case[name].shape))])
-        elif role.free and not role.dtype:
-            arrays[name] = space.format.round(rng.standard_normal(case[name].shape))
-    return (
-        case.with_arrays(**arrays) if space.op.lengths else _keep(case.with_arrays(**arrays), True)
     )
 
 

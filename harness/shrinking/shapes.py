@@ -8,7 +8,7 @@ from ..core.dtypes import Array
 from ..core.errors import UsageError
 from ..inputs.case import Case
 from ..search.magnitudes import largest_finite
-from .interventions import redrawn
+from ..search.ordinary import redrawn
 from .limited_tester import LimitedTester
 
 # A kernel that is this many times further off on ordinary values does not take the new shapes.

@@ -21,9 +21,10 @@ def is_compiled(value: Any) -> bool:
 def is_within_compiled_code() -> bool:
     """Whether the caller is in a function that torch.compile wraps, compiled now or not."""
     frame = sys._getframe().f_back if "torch._dynamo" in sys.modules else None
-    while frame and frame.f_code.co_name != "compile_wrapper":
+    # A kernel is entered through `native`, so the frames beyond that are ours.
+    while frame and frame.f_code.co_name not in ("compile_wrapper", "native"):
         frame = frame.f_back
-    return frame is not None
+    return frame is not None and frame.f_code.co_name != "native"
 
 
 @contextlib.contextmanager

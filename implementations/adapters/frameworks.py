@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from ...core.dtypes import Array
 from ...core.errors import UnsupportedError, UsageError, describe, require
 from ...core.signatures import Signature
 from ..kernel import Binding, Spec, Traits
-from ..stopwatch import DeviceStopwatch, Stopwatch
+from ..stopwatch import Stopwatch
 
 Function = Callable[..., Any]
 
@@ -78,58 +78,24 @@ def _wrap_torch(spec: Spec, native: Function) -> Binding:
 
     if device.startswith("mps") and spec.dtype == "float64":
         raise UnsupportedError("Apple's GPUs have no float64")
-    # Triton launches on the current device, wherever its tensors lie.
-    numbered_gpu = device.startswith("cuda:")
-    stopwatch = Stopwatch() if device == "cpu" else DeviceStopwatch(torch, device)
+    from .torch_runner import TorchRunner
 
-    def kernel(*arrays: Array) -> Any:
-        with contextlib.ExitStack() as modes:
-            if spec.signature.forward:
-                modes.enter_context(torch.inference_mode(False))
-            if numbered_gpu:
-                modes.enter_context(torch.cuda.device(device))
-            modes.enter_context(torch.enable_grad())
-            return call(arrays)
-
-    def call(arrays: Sequence[Array]) -> Any:
-        # A strided array starts where its storage does, so moving the storage keeps its strides.
-        storages = [torch.from_numpy(_storage(array)) for array in arrays]
-        moved = [storage.to(device) for storage in storages]
-        tensors = [
-            storage.view(getattr(torch, array.dtype.name)).as_strided(
-                array.shape, [stride // array.itemsize for stride in array.strides]
-            )
-            for storage, array in zip(moved, arrays, strict=True)
-        ]
-        result = stopwatch(native, *tensors)
-        for storage, copy in zip(storages, moved, strict=True):
-            if copy is not storage:
-                storage.copy_(copy)  # so that an overwritten argument shows
-        return result
-
-    convert = "torch.from_numpy(a)"
+    runner, convert = TorchRunner(spec, native), "torch.from_numpy(a)"
     if spec.format.precision <= 8:
         raw = f"torch.from_numpy(a.view('i{spec.format.dtype.itemsize}')).view(torch.{spec.dtype})"
         convert = f"{raw} if a.dtype.name == {spec.dtype!r} else {convert}"
-    lines = [f"torch.cuda.set_device({device!r})"] if numbered_gpu else []
+    lines = [f"torch.cuda.set_device({device!r})"] if device.startswith("cuda:") else []
     if device != "cpu":
         lines.append(_MOVE.format(device=device))
         convert = f"moved({convert})"
     lines.append(f"def kernel(*arrays):\n    return native(*({convert} for a in arrays))")
-    return Binding(kernel, Traits("\n".join(lines)), stopwatch)
+    return Binding(runner, Traits("\n".join(lines), guarded=True), runner.stopwatch, runner=runner)
 
 
 _MOVE = """\
 def moved(t):  # t.to() alone would lose the strides
     span = 1 + sum((size - 1) * step for size, step in zip(t.shape, t.stride()))
     return t.as_strided([span], [1]).to({device!r}).as_strided(t.shape, t.stride())"""
-
-
-def _storage(array: Array) -> Array:
-    owner = array
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    return owner.ravel("K").view(np.uint8)
 
 
 def jax_precision(spec: Spec) -> contextlib.AbstractContextManager[Any]:

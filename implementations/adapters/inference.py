@@ -9,7 +9,7 @@ from typing import Any
 
 from ...core.dtypes import Array
 from ...core.errors import SoftfuzzError, UnsupportedError
-from ..kernel import Binding, LocalKernel, Outcome, Spec
+from ..kernel import Binding, LocalKernel, Outcome, Spec, T
 from .compiled import is_compiled
 from .frameworks import Function, differentiated, jax_precision
 
@@ -95,6 +95,18 @@ class InferringKernel:
         self.traits = self._kernel(telling).traits
         return raised[telling]
 
+    def run(self, function: Callable[..., T], *arguments: Any, calls: float = 1) -> T | Outcome:
+        if self._chosen:
+            return function(self._chosen, *arguments)
+        raised = []
+        for name in self._frameworks:
+            answer = function(self._kernel(name), *arguments)
+            if not isinstance(answer, Outcome) or answer.failure != "exception":
+                self._choose(name, Outcome())
+                return answer
+            raised.append(answer)
+        return min(raised, key=lambda outcome: outcome.message.startswith(_WRONG_KIND))
+
     def restart(self) -> bool:
         return False
 
@@ -114,11 +126,13 @@ class InferringKernel:
 
         def watched(*arrays: Array) -> Any:
             with jax_precision(self.spec):
-                result = kernel.function(*arrays)
+                result = kernel.binding.function(*arrays)
             returned.update(map(package_of, result if isinstance(result, tuple) else [result]))
             return result
 
-        outcome = LocalKernel(self.spec, Binding(watched, kernel.traits))(arguments, layouts)
+        outcome = LocalKernel(self.spec, replace(kernel.binding, function=watched))(
+            arguments, layouts
+        )
         return outcome, "jax" if "jax" in returned else name
 
     def _takes_numpy(self, arguments: Sequence[Array], layouts: Sequence[str]) -> bool:

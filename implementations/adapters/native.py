@@ -33,7 +33,12 @@ def bind(spec: Spec, path: str, name: str) -> Binding:
     source = "\n".join([entry.source, _ROOM, _kernel_source(entry)])
     stopwatch = Stopwatch()
     function = functools.partial(call_guarded, entry, stopwatch)
-    return Binding(function, Traits(source, strided=False), stopwatch)
+    return Binding(
+        function,
+        Traits(source, strided=False, guarded=True, by_row=entry.call.by_row),
+        stopwatch,
+        in_tiles=lambda arrays, tiling: function(*arrays, tiling=tiling),
+    )
 
 
 def _kernel_source(entry: Entry) -> str:

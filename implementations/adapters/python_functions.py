@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...core.dtypes import Array
 from ...core.errors import InapplicableError, UsageError, describe
 from ...core.naming import literal
 from ...core.settings import Settings
@@ -50,15 +49,12 @@ def load(
             spec, signature=replace(spec.signature, weights=_weights(function, spec.signature))
         )
 
+    def context() -> contextlib.AbstractContextManager[None]:
+        before_call()
+        return without_fallback()
+
     def bind(spec: Spec, framework: str) -> Binding:
-        binding = _bind(spec, function, setup, framework)
-
-        def call(*arrays: Array) -> Any:
-            before_call()
-            with without_fallback():
-                return binding.function(*arrays)
-
-        return replace(binding, function=call)
+        return replace(_bind(spec, function, setup, framework), context=context)
 
     frameworks = [spec.settings.framework] if spec.settings.framework else candidates(function)
     if len(frameworks) == 1:

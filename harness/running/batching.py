@@ -1,0 +1,112 @@
+"""A few independent rows of a cell's arguments, from which batches of any size can be made."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..budgets.precision import Precision
+from ..core.arrays import as_array
+from ..core.dtypes import Array
+from ..core.errors import UsageError
+from ..core.layouts import folded
+from ..core.program import Program, plain_arithmetic
+from ..core.signatures import LEADING
+from ..judging.mismatch import Mismatch
+from ..references.reference_ops import shapes_of
+from ..search.ordinary import ordinary_case
+from ..search.space import Space
+from .job import Plan
+from .on_device import comparison_of, record_of
+
+ITEMS = 7  # at most; a prime, so that no block of a kernel holds each in one place only
+DEPENDENT = "its results have no first axis of independent rows"
+
+
+@dataclass(frozen=True)
+class Items:
+    """The arguments as the kernel takes them. Each item is one position of their first axis."""
+
+    arrays: Sequence[Array]
+    batched: tuple[bool, ...]  # the others are shared by all items, as weights are
+
+    @property
+    def count(self) -> int:
+        return next(len(x) for x, own in zip(self.arrays, self.batched, strict=True) if own)
+
+    def taken(self, items: Sequence[int] | Array) -> "Items":
+        pairs = zip(self.arrays, self.batched, strict=True)
+        return Items([x[items] if own else x for x, own in pairs], self.batched)
+
+
+def independent_items(plan: Plan, space: Space, n: int) -> Items | None:
+    """Ordinary values, in rows of about that length. None if its items depend on each other."""
+    op, rng = space.op, np.random.default_rng(plan.spec.settings.seed)
+    if op.lengths:
+        return _of_examples(plan, space)
+    (axes, *_) = op.signature.returns.values()
+    outputs_lead = all(each[:1] == axes[:1] for each in op.signature.returns.values())
+    if not axes or axes[0] not in LEADING or not outputs_lead or op.rows_interact or not space.axis:
+        return None
+    case = ordinary_case(
+        space, (ITEMS, 2, 33, min(n, 257)) if axes[0] == "batch" else (ITEMS, n), rng
+    )
+    arrays = [folded(x, space.axis, op.shape) for x in case.arguments]
+    return Items(arrays, tuple(role.axes[:1] == axes[:1] for role in op.roles.values()))
+
+
+def _of_examples(plan: Plan, space: Space) -> Items | None:
+    """Whether items are independent shows in the reference's true values."""
+    op, first = space.op, [axes[:1] for axes in space.op.signature.returns.values()]
+    if not all(first) or (op.inputs.is_large and op.forward):
+        return None
+    count = op.lengths[first[0][0]]
+    if op.inputs.is_large or not any(role.free for role in op.roles.values()):
+        arrays = op.inputs.examples
+    else:
+        arrays = ordinary_case(space, (), np.random.default_rng(plan.spec.settings.seed)).arguments
+    batched = tuple(tuple(x.shape[:1]) == (count,) for x in arrays)
+    # A weight may happen to be as long as the batch, so the later arguments are tried as shared.
+    for last in reversed([at for at, own in enumerate(batched) if own]):
+        chosen = tuple(own and at <= last for at, own in enumerate(batched))
+        items = Items(
+            [as_array(x[:ITEMS] if own else x) for x, own in zip(arrays, chosen, strict=True)],
+            chosen,
+        )
+        if _are_independent(plan, items):
+            return items
+    return None
+
+
+def _are_independent(plan: Plan, items: Items) -> bool:
+    def true(some: Items) -> list[Array]:
+        record = record_of(plan.op, Precision.of(plan.spec.format), some.arrays)
+        if any(shape[:1] != (some.count,) for shape in shapes_of(record)):
+            raise UsageError(DEPENDENT)
+        with plain_arithmetic():
+            return list(map(as_array, record.run() if isinstance(record, Program) else record.true))
+
+    last = items.count - 1
+    try:
+        pairs = zip(true(items.taken([0, last, last])), true(items.taken([last])), strict=True)
+        return all(np.allclose(x[2:], y, 1e-6, 1e-9, equal_nan=True) for x, y in pairs)
+    except (UsageError, ValueError):
+        return False
+
+
+def first_mismatch(plan: Plan, items: Items, results: Sequence[Array]) -> Mismatch | None:
+    """Of the first output that is wrong, if any is."""
+    arrays, shape = items.arrays, plan.op.shape
+    if shape:  # the op's formula takes tables
+        axis = plan.spec.settings.axis
+        arrays, results = (
+            [
+                np.moveaxis(x, axis, -1).reshape(-1, shape[axis])
+                if x.ndim == len(shape) and x.shape[axis] > 1
+                else x.ravel()
+                for x in each
+            ]
+            for each in (arrays, results)
+        )
+    mismatches = comparison_of(plan, arrays, results).mismatches().values()
+    return next((each for each in mismatches if each.failed), None)
