@@ -34,6 +34,7 @@ from .implementations.loading import name_of, target_of
 from .reports.files import File, check_outputs, write_files
 from .reports.interface import Interface
 from .reports.messages import accepting_lines, cell_lines
+from .reports.progress import progress_bar
 from .reports.report import Report
 from .reports.snippets import inputs_in
 from .running.job import Job, ops_for
@@ -179,9 +180,20 @@ def _run(
 ) -> Run:
     check_outputs(out=out, baseline=baseline, reads=[job.settings.inputs for job in jobs])
     # A kernel may change directory, and files must still go where they were named.
-    with Kernels(isolate=False) as kernels, contextlib.chdir(os.getcwd()), _left_alone(jobs):
+    with (
+        Kernels(isolate=False) as kernels,
+        contextlib.chdir(os.getcwd()),
+        _left_alone(jobs),
+        progress_bar(after=1) as progress,
+    ):
         run = run_jobs(
-            jobs, kernels, dtypes, workers=parse_jobs(workers), baseline=known, bench=bench
+            jobs,
+            kernels,
+            dtypes,
+            workers=parse_jobs(workers),
+            baseline=known,
+            bench=bench,
+            progress=progress,
         )
     if out is not None:
         Report(run).write(out)

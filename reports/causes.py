@@ -37,7 +37,12 @@ REMEDIES = {
     "race": "Look for blocks or threads that write one place, and for a missing barrier or atomic.",
     "index-overflow": "Work out offsets in 64 bits, as with tl.program_id(0).to(tl.int64).",
     "batch-dependence": "Choose block sizes, splits and the order of sums by a row's length alone.",
-    "wrong-index": "Check the head, position, stride or table entry by which {} reads.",
+    "wrong-index": "Check the head, position, stride or table entry by which it reads there.",
+}
+WITHOUT_A_SOFTMAX = {
+    "epsilon-or-clip": "Check the epsilon, the clip or the cut-off in {} against the reference's.",
+    "masking": "Check which positions are masked, and guard against inf - inf and 0 * inf.",
+    "size-boundary": "Check the last block, its padding, and what is carried between blocks.",
 }
 PRODUCT_SUMS = (
     "On a GPU, PyTorch adds up 16-bit products in 16 bits unless you turn off "
@@ -64,14 +69,15 @@ def other_function(hints: Sequence[str]) -> str:
     return f"It computes another function: {', '.join(named)}. If that is meant, pass {options}"
 
 
-def remedy(cause: str, mistake: str = "", step: str = "") -> str:
+def remedy(cause: str, mistake: str = "", step: str = "", has_softmax: bool = True) -> str:
     """With the switch in a library that may be behind this mistake."""
     switches = {
         TF32: "were TF32" in mistake,
         FAST_TANH: "tanh" in mistake and "approximation" in mistake,
         PRODUCT_SUMS: "products of" in mistake,
     }
-    advice = REMEDIES.get(cause, "").replace("{}", step or "that step")
+    remedies = REMEDIES if has_softmax else REMEDIES | WITHOUT_A_SOFTMAX
+    advice = remedies.get(cause, "").replace("{}", step or "that step")
     return " ".join([advice, *(text for text, applies in switches.items() if applies)])
 
 

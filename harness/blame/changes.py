@@ -11,6 +11,7 @@ import numpy as np
 
 from ..core.dtypes import FORMATS, TF32, Array, Format, wide
 from ..core.program import Kind, Step
+from ..core.signatures import Shape
 
 Function = Callable[..., Any]
 Edit = Callable[[Function], Function]  # from what a step should do to what it does
@@ -21,6 +22,23 @@ PARTIAL_SUMS = (1, 8, 64, 512)  # terms that may be added soundly before a narro
 ROUNDING_NOISE = 0.8  # a narrower type decides the values themselves, at least now and then
 COARSEST = 0.03  # relative; an exp that is built from the bits of a float is this far off
 SHORTEST_CONSTANT = 5e-3  # relative; log2(e) as 1.44 is within this
+FLOAT32_CONSTANT = 1e-4  # relative; elsewhere, so is one that was written with four digits
+USUAL_FACTORS = {
+    -1: "negated",
+    2: "doubled",
+    0.5: "halved",
+    math.log2(math.e): "multiplied by log2(e), as by a logarithm to base 2",
+    math.log(2): "multiplied by ln 2, as by exp2 with no log2(e) before it",
+}
+# From the right indices and their number, to those that are read.
+WRONG_INDICES: tuple[tuple[str, Callable[[Array, int], Array]], ...] = (
+    ("at index 0 only", lambda at, n: 0 * at),
+    ("one further", lambda at, n: (at + 1) % n),
+    ("one further", lambda at, n: (at + 1).clip(max=n - 1)),
+    ("one earlier", lambda at, n: (at - 1) % n),
+    ("one earlier", lambda at, n: (at - 1).clip(min=0)),
+    ("backwards", lambda at, n: n - 1 - at),
+)
 
 
 @dataclass(frozen=True)
@@ -70,12 +88,57 @@ def _passing_on(at: int, function: Function) -> Function:
     return lambda *operands: np.broadcast_to(operands[at], np.shape(function(*operands)))
 
 
-def scaled(factor: float) -> Change:
+def scaled(factor: float, in_an_exponent: bool = False) -> Change:
+    """In an exponent, a factor near 1 is likely a constant with too few digits."""
     edit = after(lambda y: y * factor)
-    if abs(factor - 1) < SHORTEST_CONSTANT:
+    if abs(factor - 1) < (SHORTEST_CONSTANT if in_an_exponent else FLOAT32_CONSTANT):
         return Change("low-precision", f"a factor in {{}} were off by {abs(factor - 1):.0e}", edit)
-    words = {2: "doubled", 0.5: "halved", -1: "negated"}.get(factor, f"multiplied by {factor:.4g}")
+    words = USUAL_FACTORS.get(factor, f"multiplied by {factor:.5g}")
     return Change("wrong-factor", f"{{}} were {words}", edit)
+
+
+def misindexings(shape: Shape) -> Iterator[Change]:
+    """Of an array that is read."""
+
+    def taking(axis: int, words: str, index: Callable[[Array, int], Array]) -> Change:
+        edit = after(lambda x: x.take(index(np.arange(n := x.shape[axis]), n), axis))
+        return Change("wrong-index", f"{{}} were read {words} along axis {axis}", edit)
+
+    for axis in (axis for axis, length in enumerate(shape) if length > 1):
+        yield from (taking(axis, words, index) for words, index in WRONG_INDICES)
+    for axis in range(len(shape) - 1):
+        if min(shape[axis : axis + 2]) > 1:
+            mistake = f"{{}} were read with the strides of axes {axis} and {axis + 1} swapped"
+            for swap in (_read_across, _stored_across):
+                yield Change("wrong-index", mistake, after(functools.partial(swap, axis)))
+
+
+def _read_across(axis: int, x: Array) -> Array:
+    return x.swapaxes(axis, axis + 1).reshape(x.shape)
+
+
+def _stored_across(axis: int, x: Array) -> Array:
+    return x.reshape(x.swapaxes(axis, axis + 1).shape).swapaxes(axis, axis + 1)
+
+
+def shifted_integers() -> Iterator[Change]:
+    for by, words in ((1, "more"), (-1, "less")):
+        edit = after(functools.partial(np.add, by))
+        yield Change("wrong-index", f"each of {{}} were one {words}", edit)
+
+
+def misgrouped() -> Change:
+    """Of copies that stand side by side: as with h % groups in the place of h // size."""
+
+    def by_turns(x: Array) -> Array:
+        axis = next(at for at, stride in enumerate(x.strides) if not stride and x.shape[at] > 1)
+        return x.swapaxes(axis - 1, axis)
+
+    return Change(
+        "wrong-index",
+        "grouped heads read head h % groups, and not h // group_size",
+        before(by_turns),
+    )
 
 
 def slipped_masks() -> Iterator[Change]:

@@ -28,6 +28,8 @@ SURE = 6  # exact predictions; with these and no miss, no other suspect is tried
 MOST_WORK = 2**25  # values that the suspects may compute in all
 # With one input only: the digits that must be right, in bits, to pick one in some hundreds.
 FEWEST_BITS = 12
+# Among so many values, errors whose correlation with the true values is above this are no noise.
+TELLING_VALUES, ONE_FACTOR = 32, 0.9
 
 
 class Prediction(enum.Enum):
@@ -43,7 +45,7 @@ class Prediction(enum.Enum):
 PREDICTED = {Prediction.EXACT: 4, Prediction.CLOSE: 3, Prediction.LOST: 2, Prediction.SIZE: 1}
 POINTS = PREDICTED | {Prediction.REFUTED: -3}
 _AGAINST = (Prediction.MISSED, Prediction.REFUTED)
-GROSS_CAUSES = ("missing-step", "wrong-factor", "wrong-operand", "masking")
+GROSS_CAUSES = ("missing-step", "wrong-factor", "wrong-operand", "wrong-index", "masking")
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ def _candidates(
             if sum(each.work for each in probes) > most_work:
                 return
             if suspect:
-                yield suspect, fitted
+                yield replace(suspect, has_softmax=lineup.has_softmax), fitted
 
 
 def _bounded(lineup: Lineup, family: Family) -> list[Suspect]:
@@ -152,7 +154,18 @@ def _scaled(place: Place, seen: Observation, format: Format) -> Suspect | None:
         return np.asarray(np.nan_to_num((predicted - seen.got) / seen.budget, posinf=0, neginf=0))
 
     factor = seen.errors.max() < math.inf and least_squares(misses, [1.0], format)
-    return place.suspect(scaled(factor)) if factor else None
+    return place.suspect(scaled(factor, place.meets_an_exp)) if factor else None
+
+
+def _looks_like_rounding(suspect: Suspect, seen: Observation) -> bool:
+    """Rounding errors spare about as few values as the suspect's do, and have no common factor."""
+    errors, modelled = seen.errors, seen.errors_of(seen.predicted(suspect))
+    if errors.size < TELLING_VALUES or not np.isfinite(errors).all():
+        return True
+    spread = [np.mean(each > each.max() / CLEAR) for each in (errors, modelled)]
+    misses, true = (np.nan_to_num(x / seen.budget) for x in (seen.got - seen.true, seen.true))
+    agreement = abs(misses @ true) / (np.linalg.norm(misses) * np.linalg.norm(true))
+    return bool(spread[0] * LOW > spread[1] and not agreement > ONE_FACTOR)
 
 
 def blamed(probed: Probed, format: Format, names: Sequence[str], clues: Clues) -> Suspect | None:
@@ -171,6 +184,10 @@ def blamed(probed: Probed, format: Format, names: Sequence[str], clues: Clues) -
             far = probed.far if fitted or suspect.cause in GROSS_CAUSES else ()
             if score > record and (held := _at_other_shapes(suspect, lineup, far)):
                 by_size = 2 * tally[Prediction.SIZE] > sum(tally[each] for each in PREDICTED)
+                large = [each for each in probed.far if each.wrong and by_size]
+                rounds = (_looks_like_rounding(suspect, each) for each in large)
+                if suspect.cause == "low-precision" and large and not any(rounds):
+                    continue
                 record, best = score, replace(held, noise=suspect.noise * by_size)
                 if tally[Prediction.EXACT] >= max(wrong, SURE) and not any(
                     map(tally.get, _AGAINST)

@@ -36,6 +36,16 @@ class Site(NamedTuple):
         return self.origin.file.startswith(_OWN_FILES)
 
 
+def repeats(step: Step) -> bool:
+    """Whether it lays copies of its operand side by side, as for grouped heads."""
+    return (
+        step.name == "reshape"
+        and step.varies
+        and step.operands[0].name == "expand"
+        and step.size > step.operands[0].operands[0].size
+    )
+
+
 @dataclass(frozen=True)
 class Suspect:
     """One mistake, at some sites."""
@@ -48,6 +58,7 @@ class Suspect:
     # The share of the probes on which it may predict just the size of an error, as for rounding.
     noise: float = 0.0
     misread: tuple[int, Site] | None = None  # an operand's number, and what is read in its place
+    has_softmax: bool = True  # the program has
 
     def in_words(self) -> dict[str, Any]:
         """The fields of a finding. A step is named only if its values were predicted."""
@@ -58,7 +69,9 @@ class Suspect:
         return {
             "cause": self.cause,
             "mistake": behaviour(self.mistake, line, by_size=bool(self.noise)),
-            "remedy": remedy(self.cause, self.mistake, step and f"{gradient}`{step}`"),
+            "remedy": remedy(
+                self.cause, self.mistake, step and f"{gradient}`{step}`", self.has_softmax
+            ),
             "step": step,
             "line": line,
         }
@@ -78,12 +91,12 @@ class Observation:
 
     @cached_property
     def sites(self) -> dict[Step, Site]:
-        """Of the steps that compute floats, and of the arguments that hold them."""
+        """Of the steps that compute floats or repeat them, and of the arguments."""
         sites, seen, last = {}, Counter[str](), None
-        for step in (each for each in self.program.steps if each.holds_floats):
-            if step.argument is not None and step.varies:
+        for step in self.program.steps:
+            if step.argument is not None and (step.varies or "int" in step.dtype):
                 sites[step] = Site(Origin(), "argument", step.argument)
-            elif step.kind not in (Kind.GIVEN, Kind.VIEW):
+            elif step.holds_floats and (step.kind not in (Kind.GIVEN, Kind.VIEW) or repeats(step)):
                 seen, last = seen if step.origin == last else Counter(), step.origin
                 sites[step] = Site(step.origin or Origin(), step.name, seen[step.name])
                 seen[step.name] += 1

@@ -137,18 +137,27 @@ def _of_a_tail(core: SoftmaxSteps, kept: int) -> Iterator[Variant]:
     def head(x: Array) -> Array:
         return x[..., :kept]
 
+    def dropped(is_out: np.ufunc, x: Array) -> Array:
+        return np.where(is_out(np.arange(x.shape[-1]), kept), -np.inf, x)
+
     summed = after(row_sums)(head)
     cores = {
         "the sums in {} left out the columns from": replace(core, total=summed, other_sums=summed),
         "the maximum and the sum in {} left out the columns from": replace(core, summed=head),
     }
+    for words, is_out in (("from", np.greater_equal), ("before", np.less)):
+        load = functools.partial(dropped, is_out)
+        cores[f"{{}} dropped the columns {words}"] = replace(core, load=load)
     if kept > 1:
         cores["the maximum in {} left out the columns from"] = replace(
             core, shift=after(peak)(head)
         )
         wrapped = replace(core, load=lambda x: x[..., np.arange(x.shape[-1]) % kept])
         cores["{} read the first columns again from"] = wrapped
-    return (Variant("size-boundary", f"{words} {kept} on", each) for words, each in cores.items())
+    return (
+        Variant("size-boundary", f"{words} {kept}{' on' * words.endswith('from')}", each)
+        for words, each in cores.items()
+    )
 
 
 def _unjoined(core: SoftmaxSteps, size: int) -> Iterator[Variant]:
@@ -164,6 +173,7 @@ def _unjoined(core: SoftmaxSteps, size: int) -> Iterator[Variant]:
     for shift in (by_block(np.maximum, running=True), by_block(np.maximum)):
         yield Variant("size-boundary", unscaled, replace(core, term_shift=shift))
         yield Variant("size-boundary", unscaled, replace(core, shift=shift))
+        yield Variant("size-boundary", unscaled, replace(core, shift=shift, term_shift=peak))
     alone = replace(core, shift=by_block(np.maximum), total=by_block(np.add))
     yield Variant("size-boundary", f"{{}} normalised each block of {size} by itself", alone)
 

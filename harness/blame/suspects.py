@@ -1,6 +1,7 @@
 """Each change that may be tried, at each step of a program where it makes sense."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -59,6 +60,7 @@ class Place:
     step: Step  # the first of them
     sites: Sequence[Site]
     edited: Callable[[Edit], Evaluate]
+    meets_an_exp: bool = True
 
     def suspect(self, change: Change) -> Suspect:
         mistake, evaluate = change.mistake.replace("{}", self.words), self.edited(change.edit)
@@ -97,19 +99,25 @@ class Lineup:
         """`names` are those of the arguments, by their places in the call."""
         self.failure, self.format, self.names, self.clues = failure, format, names, clues
         self.first = {site: step for step, site in reversed(failure.sites.items())}
-        self.steps = [self._at(site) for site in dict.fromkeys(failure.sites.values())]
-        family = [each for each in self.steps if each.step.kind is Kind.SOFTMAX]
-        self.parts = [self._part(name, family) for name in _PARTS] if family else []
-        self.softmaxes = family or [each for each in self.steps if _is_shift_or_exp(each.step)]
-        self.n = max((each.step.terms for each in self.softmaxes), default=1)
         self.readers: dict[Step, set[str]] = {}
         for step in reversed(failure.program.steps):
             reading = self.readers.get(step, set()) if step.kind is Kind.VIEW else {step.name}
             for operand in step.operands:
                 self.readers.setdefault(operand, set()).update(reading)
+        self.places = [self._at(site) for site in dict.fromkeys(failure.sites.values())]
+        self.steps = [
+            e for e in self.places if e.step.holds_floats and e.step.kind is not Kind.VIEW
+        ]
+        family = [each for each in self.steps if each.step.kind is Kind.SOFTMAX]
+        self.parts = [self._part(name, family) for name in _PARTS] if family else []
+        self.softmaxes = family or [each for each in self.steps if _is_shift_or_exp(each.step)]
+        self.n = max((each.step.terms for each in self.softmaxes), default=1)
+        self.has_softmax = bool(family) or len({each.name for each in self.softmaxes}) > 1
 
     def _at(self, site: Site) -> Place:
-        return Place(self._words(site), site.name, self.first[site], [site], _edited_step)
+        step = self.first[site]
+        meets_an_exp = bool({step.name, *self.readers.get(step, ())} & {*_ON_LOGITS, "exp"})
+        return Place(self._words(site), site.name, step, [site], _edited_step, meets_an_exp)
 
     def _words(self, site: Site) -> str:
         if site.name == "argument":
@@ -167,13 +175,31 @@ class Lineup:
             yield from map(place.suspect, changes.omissions(place.step))
         for place in self.parts[-2:-1]:
             yield place.suspect(Change("missing-step", "{} were left out", after(np.zeros_like)))
-        for factor in (-1, 2, 0.5):
+        for factor in changes.USUAL_FACTORS:
             yield from (each.suspect(changes.scaled(factor)) for each in self._outermost_first())
         for place in (each for each in self.steps if each.name == "argument"):
             yield place.suspect(Change("missing-step", "{} were 1", after(np.ones_like)))
+        yield from self._of_indices()
         yield from self._of_precision()
         for at, place in enumerate(self.steps):
             yield from self._misreadings(place, self.steps[:at][::-1])
+
+    def _of_indices(self) -> Iterator[Suspect]:
+        """Arrays of one shape, as keys and values are, often share their offsets."""
+        copies = [each for each in self.places if each.step.kind is Kind.VIEW]
+        for place in (*self._all("", copies), *copies):
+            yield place.suspect(changes.misgrouped())
+        arguments = [each for each in self.places if each.name == "argument"]
+        pairs = (
+            x for x in itertools.combinations(arguments, 2) if x[0].step.shape == x[1].step.shape
+        )
+        both = (
+            self._all(f"{one.words} and {other.words}", [one, other])[0] for one, other in pairs
+        )
+        for place in (*arguments, *both):
+            if not place.step.holds_floats:
+                yield from map(place.suspect, changes.shifted_integers())
+            yield from map(place.suspect, changes.misindexings(place.step.shape))
 
     def _misreadings(self, place: Place, earlier: Sequence[Place]) -> Iterator[Suspect]:
         """It reads an array from before or after some step, such as logits without their cap."""

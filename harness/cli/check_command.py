@@ -21,13 +21,14 @@ from ..reports import messages, terminal
 from ..reports.files import check_outputs, write_files
 from ..reports.interface import Interface
 from ..reports.junit import unfinished_junit_text
+from ..reports.progress import progress_bar
 from ..reports.report import Report
 from ..reports.text import printable, wrapped
 from ..running.config import jobs_of, read_config
 from ..running.environment import hardware, versions
 from ..running.job import Job, ops_for
 from ..running.tasks import task_jobs
-from .console import INTERRUPTED_STATUS, progress_bar, show
+from .console import INTERRUPTED_STATUS, show
 
 MOST_WORKERS = 4  # by default; each has processes of its own for the kernels
 _PATHS = ("inputs", "task", "out", "junit", "baseline")

@@ -1,10 +1,9 @@
-"""What the commands print: with colour and a progress bar, on a terminal only."""
+"""What the commands print: in colour, on a terminal."""
 
-import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import TextIO
 
 import typer
@@ -49,16 +48,3 @@ def _echo(text: str, err: bool = False) -> None:
         # Python flushes the stream again as it exits.
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
-
-
-@contextlib.contextmanager
-def progress_bar(doing: str = "searching") -> Iterator[Callable[[float], None]]:
-    if not sys.stderr.isatty():
-        yield lambda share: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
-        task = bar.add_task(doing, total=1)
-        yield lambda share: bar.update(task, completed=share)

@@ -9,12 +9,13 @@ from ..core.settings import parse_settings
 from ..implementations.process import Child, ChildError
 from ..reports import messages
 from ..reports.interface import Interface
+from ..reports.progress import progress_bar
 from ..reports.text import printable
 from ..running.environment import hardware, versions
 from ..scanning import targets
 from ..scanning.scan import dtypes_of
 from .check_command import prepare_outputs, write_outputs
-from .console import progress_bar, show
+from .console import show
 
 TIMEOUT = "10m"
 _loaded: list[Any] = []  # in the child: what `targets.load` has returned

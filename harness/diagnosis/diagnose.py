@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,10 @@ from ..blame.observation import Suspect
 from ..blame.suspects import Clues
 from ..core.records import KINDS, Finding
 from ..inputs.case import Case
+from ..judging.blaming import cause_of
+from ..judging.comparison import Comparison
+from ..judging.noise_test import SCREENING
+from ..judging.pairing import Output
 from ..reports.causes import NOT_REPEATABLE, ONLY_SQUARES, other_function, remedy
 from ..search.magnitudes import Magnitudes, largest_finite
 from ..search.ordinary import redrawn
@@ -53,6 +58,8 @@ def diagnose(
         ordinary = tester.attempt(fit(replace(usual, strides={})))
         probes = run_probes(tester, trial, kind, unshrunk, fit)
         trials += [*probes.near, *probes.others]
+        if not found.cause and ordinary.wrong and not space.op.logits:
+            found = replace(found, **_at_the_examples_shapes(tester, ordinary))
         if not found.cause:
             found, suspect = _blamed(tester, found, probes, ordinary)
         if not (found.cause or found.hints) and kind == "nonfinite" and case.n > SHORT:
@@ -133,6 +140,17 @@ def _evident_cause(tester: LimitedTester, found: Finding, case: Case) -> str | N
         return "masking"
     masked = {Trigger.MASKS, Trigger.INFINITE_ROWS} & set(found.triggers)
     return "masking" if masked and triggers.needs_a_mask(tester, case) else None
+
+
+def _at_the_examples_shapes(tester: LimitedTester, trial: Trial) -> dict[str, Any]:
+    """A kernel may have constants for those, which show as other mistakes at a shrunk one."""
+    op, values = tester.space.op, trial.outcome.values
+    precision = tester.judge.precision_of(())
+    record = op.expect.record(op, precision, trial.case)
+    outputs = dict(enumerate(map(Output, op.returns, values)))
+    comparison = Comparison(record, outputs, precision, op.signature.call, SCREENING)
+    found = cause_of(comparison, comparison.mismatches())
+    return {name: value for name, value in found.items() if name != "hints"}
 
 
 def _blamed(

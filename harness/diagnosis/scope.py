@@ -54,7 +54,7 @@ class Scope:
         if cause == "stale-state":
             return scope  # every attempt starts afresh already
         # Another function is wrong everywhere, and under --like no trigger can be taken out.
-        everywhere = cause in ("missing-step", "wrong-factor", "wrong-operand")
+        everywhere = cause in ("missing-step", "wrong-factor", "wrong-operand", "wrong-index")
         unseparable = kind in VALUE_KINDS and not self.space.op.logits and cause != "layout"
         if found.hints or everywhere or unseparable:
             return scope.closing(*VALUE_KINDS)

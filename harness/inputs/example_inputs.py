@@ -96,6 +96,16 @@ def _at_labels(gaps: tuple[float, float], name: str, labels: Array, drawing: _Dr
     return drawing.beside(**{name: role.from_logits(x)})
 
 
+def _like_their_labels(name: str, table: str, labels: Array, drawing: _Drawing) -> Arrays:
+    """As after training, the label's logit is far above the others."""
+    weights = drawing.ordinary(table)
+    rows = weights[labels.clip(0, len(weights) - 1)]
+    gap = drawing.rng.uniform(*LABEL_GAPS["label-on-top"])
+    return drawing.beside(
+        **{table: weights, name: gap * rows / (rows * rows).sum(-1, keepdims=True)}
+    )
+
+
 def _through_a_product(regime: str, name: str, drawing: _Drawing) -> Arrays:
     """Sparse rows in the other factors pick these values out as the logits."""
     most = drawing.limit(LARGEST_PRODUCT, LARGEST_FLOAT16_PRODUCT)
@@ -158,10 +168,20 @@ def _ways(roles: Roles) -> Iterator[tuple[str, Callable[[_Drawing], Arrays]]]:
             yield f"{first} equal to {second}", partial(_equal, first, second)
     for name in (name for name in others if roles[name].example.ndim):
         yield f"sparse {name}", partial(_sparse_beside_dense, name)
+    every_labels = [role.example for role in roles.values() if role.example.dtype.kind in "iu"]
+    for (name, table), labels in itertools.product(
+        itertools.permutations(factors, 2), every_labels
+    ):
+        x, weights = roles[name].example, roles[table].example
+        if (
+            weights.ndim == 2
+            and x.shape == (*labels.shape, weights.shape[1])
+            and labels.max() < len(weights)
+        ):
+            yield f"label-on-top through {name}", partial(_like_their_labels, name, table, labels)
     for name in logits:
         shape = tuple(np.delete(roles[name].example.shape, roles[name].axis))
-        labels = (role.example for role in roles.values() if role.example.dtype.kind in "iu")
-        for found in (each for each in labels if each.shape == shape):
+        for found in (each for each in every_labels if each.shape == shape):
             for way, gaps in LABEL_GAPS.items():
                 yield f"{way} in {name}", partial(_at_labels, gaps, name, found)
     for factor in FACTORS:

@@ -101,6 +101,20 @@ class OfOneSign(ExampleRole):
         return np.asarray(sign * np.nan_to_num(np.abs(values)).clip(least, most))
 
 
+class Exponent(OfOneSign):
+    """Such as the log of a decay, which chunked kernels take from a running total.
+
+    Beside a large value that total loses a small one, so beyond the example's size all are large.
+    """
+
+    def within(self, format: Format, values: Array) -> Array:
+        values = super().within(format, values)
+        largest = np.abs(values).max()
+        if largest <= 2 * np.abs(wide(self.example)).max():
+            return values
+        return np.asarray(np.copysign(np.abs(values).clip(min=largest / 4), values))
+
+
 class ExampleLogits(ExampleRole):
     limited = True
 
@@ -229,7 +243,7 @@ def role_of(example: Array, place: int, uses: Uses, largest: bool) -> tuple[type
         return Ones, -1
     one_sign = values.any() and (values.min() >= 0 or values.max() <= 0)
     if one_sign and place in uses.exponents:
-        return OfOneSign, axis
+        return Exponent, axis
     if place in uses.factors:
         return Factor, axis
     if place in uses.logits and example.ndim and ((largest and first) or not one_sign):

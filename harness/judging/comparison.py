@@ -1,5 +1,6 @@
 """A kernel's results against one record of its reference, piece by piece."""
 
+import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from ..noise.pieces import Piece
 from ..noise.rounding import QUICK_RUNS
 from ..references import formula_recorder
 from ..references.reference import FORMULA, Reference
+from ..reports.progress import Progress, progress_bar
 from .approximate import for_outputs, for_steps
 from .errors import Errors
 from .expectation import Expectation, SpecialRows, fast_tier
@@ -26,6 +28,7 @@ from .noise_test import ONE_TEST, Schedule, judged, noise_of
 from .pairing import Output
 
 LARGEST_DERIVED = 2**21  # values in a step of a formula that gets derived budgets
+PATIENCE = 5.0  # seconds, after which a terminal shows the progress
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ class Comparison:
             part, limit = part or self.whole(), pieces.limit_for(record)
             while True:
                 try:
-                    return self._by_pieces(pieces.pieces(part, limit))
+                    with progress_bar("judging", after=PATIENCE) as progress:
+                        return self._by_pieces(pieces.pieces(part, limit), progress)
                 except out_of_memory:
                     if (limit := limit // 2) < pieces.ON_A_CPU:
                         raise
@@ -81,7 +85,7 @@ class Comparison:
             blanks[at] = Mismatch(output.name, (*output.value.shape, *parts), self.precision, dtype)
         return blanks
 
-    def _by_pieces(self, parts: Iterable[Piece]) -> dict[int, Mismatch]:
+    def _by_pieces(self, parts: Iterable[Piece], progress: Progress) -> dict[int, Mismatch]:
         mismatches, schedule = self._blanks(), self.schedule
         precisions = {at: self.precision_of(at) for at in self.outputs}
         for piece in (each for each in parts if each.steps):
@@ -96,6 +100,8 @@ class Comparison:
                     mismatch.is_zero = False
             if not all(test.fits for test in tests):  # the rest only has to show the pattern
                 schedule = replace(schedule, runs=QUICK_RUNS // 2)
+            shares = [x.size / max(math.prod(x.shape), 1) for x in mismatches.values()]
+            progress(sum(shares) / len(shares))
         return mismatches
 
     def _by_calls(self, record: Opaque) -> dict[int, Mismatch]:

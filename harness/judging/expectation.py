@@ -200,7 +200,8 @@ def expect(op: Op, precision: Precision, case: Case, tier: Tier) -> list[Expecta
     claims = [
         each.as_result() for each in formula.bounds(op, Arithmetic(tier, precision), case.arrays)
     ]
-    if check := formula.second_check(case):
+    # Keys that are merged through logsumexps lose their weights' total at large scores.
+    if precision.grade != "fused" and (check := formula.second_check(case)):
         claims[0] = replace(claims[0], shape=check)
     rows = SpecialRows(op, case)
     expected = [Expectation(each, rows, own) for each, own in zip(claims, precisions, strict=True)]

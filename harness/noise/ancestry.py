@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from ..core.program import EXACT_KINDS, Kind, Program, Step
 
+FEWEST_TURNS = 6  # a gradient's two or three products with an exp are no recurrence
+
 
 @dataclass(frozen=True)
 class Ancestry:
@@ -11,6 +13,8 @@ class Ancestry:
     multiplied: set[Step] = field(default_factory=set)  # it, or some step before it, is a product
     masks: set[Step] = field(default_factory=set)
     in_float8: set[Step] = field(default_factory=set)  # it holds such values, perhaps scaled
+    weights: set[Step] = field(default_factory=set)  # it holds a softmax's results
+    decays: set[Step] = field(default_factory=set)  # exps that multiply the state of a recurrence
 
     @classmethod
     def of(cls, program: Program) -> "Ancestry":
@@ -26,6 +30,9 @@ class Ancestry:
             keeps_values = exact or step.name in ("mul", "div", "cast")
             if "float8" in step.dtype or (keeps_values and ancestry.in_float8 & set(operands)):
                 ancestry.in_float8.add(step)
+            if step.name == "softmax" or (keeps_values and ancestry.weights & set(operands)):
+                ancestry.weights.add(step)
+        ancestry.decays.update(_decays(program))
         return ancestry
 
     def _is_a_mask(self, step: Step) -> bool:
@@ -39,3 +46,21 @@ class Ancestry:
         """A fused backward pass takes such a sum from saved results, and not from its own terms."""
         adds = step.name in ("sum", "softmax_backward")
         return adds and step.is_backward and step in self.multiplied
+
+
+def _decays(program: Program) -> set[Step]:
+    """An online softmax rescales its totals too, but by exps of maxima."""
+    turns: dict[Step, int] = {}  # of a recurrence, up to this step
+    found: set[Step] = set()
+    for step in program.steps:
+        if step.name in ("amax", "maximum", "max"):
+            return set()
+        factors = map(_viewed, step.operands) if step.name == "mul" else ()
+        exps = {each for each in factors if each.name == "exp"}
+        turns[step] = max((turns[each] for each in step.operands), default=0) + bool(exps)
+        found |= exps
+    return found if max(turns.values(), default=0) >= FEWEST_TURNS else set()
+
+
+def _viewed(step: Step) -> Step:
+    return _viewed(step.operands[0]) if step.kind is Kind.VIEW else step

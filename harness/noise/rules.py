@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from ..budgets.precision import FLOAT8_CHUNK, FLOAT8_SUM_UNIT
-from ..core.arrays import AnyArray, holds_floats, namespace, row_sums
+from ..core.arrays import AnyArray, holds_floats, namespace, row_maxima, row_sums
 from ..core.dtypes import TF32, Format
 from ..core.program import EXACT_KINDS, Kind, Step
 from ..core.records import REALISTIC
@@ -24,6 +24,8 @@ from .rounding import (
 TIE_BREAK = 2.0**-45  # far below any rounding but float64's own
 # The error of a running float32 total shows beside a 16-bit rounding only past this many terms.
 LONG_FOR_16_BITS = 2**13
+CHUNK = 32  # terms in such a total, on average, in a chunk of 64 tokens
+MASKING = -1e4  # a score that is as low stands for a mask
 SHORT_PRODUCT = 32  # terms; up to here, a running total has no error worth finding
 SLOW = 2**18  # values in an operand, whose running totals the quick runs leave out
 # The share of operands that a run does not cut to float8. Beside one that underflows, another's
@@ -53,6 +55,14 @@ def scaled_for_a_fast_function(run: Rounding, step: Step, operands: Arrays) -> A
     if format != run.precision.sums:
         return operands
     return run.moved(step, operands, format, ARITHMETIC_LOSS)
+
+
+def from_running_totals(run: Rounding, step: Step, operands: Arrays) -> Arrays:
+    """A chunked recurrence takes each decay's log as the difference of two running totals."""
+    if step not in run.ancestry.decays:
+        return operands
+    (logs,), bits = operands, run.bits(run.precision.sums, ARITHMETIC_LOSS)
+    return [logs * (1 + CHUNK * run.scatter.errors(logs, bits))]
 
 
 def never_below_zero(run: Rounding, step: Step, operands: Arrays) -> Arrays:
@@ -216,6 +226,24 @@ def stored_scaled_down(run: Rounding, step: Step, operands: Arrays, result: AnyA
     return result + xp.nan_to_num(step.function(*map(stored, step.operands, operands)) - result)
 
 
+def merged_by_differences(run: Rounding, step: Step, operands: Arrays, y: AnyArray) -> AnyArray:
+    """Ring attention's a − w·(a − b) rounds at the size of a, however little weight that keeps."""
+    if run.precision.grade != "fused" or step.operands[0] not in run.ancestry.weights:
+        return y
+    largest = namespace(y).max(abs(operands[1]), axis=-2, keepdims=True)
+    return y + largest * run.scatter.errors(y, run.bits(run.precision.sums, FUNCTION_LOSS))
+
+
+def with_merged_logsumexps(run: Rounding, step: Step, operands: Arrays) -> Arrays:
+    """It merges logsumexps so too, which then err as the largest score does, however low."""
+    (scores, *others), xp = operands, namespace(operands[0])
+    if run.precision.grade != "fused" or step not in run.ancestry.multiplied:
+        return operands
+    largest = row_maxima(xp.where(scores > MASKING, abs(scores), 0.0))
+    bits = run.bits(run.precision.sums, ARITHMETIC_LOSS)
+    return [scores + largest * run.scatter.own_errors(scores) * 2.0**-bits, *others]
+
+
 def turned_by_a_near_tie(run: Rounding, step: Step, operands: Arrays) -> Arrays:
     """One turns too seldom to be sampled, so in every run a choice sees loud noise."""
 
@@ -243,6 +271,7 @@ SUMS = ("sum", "sum of exponentials", "sum in a gradient")  # the last two are w
 RULES = [
     Rule(ROUNDED_KINDS, before=rounded_on_the_way_in),
     Rule((Kind.FUNCTION,), before=scaled_for_a_fast_function),
+    Rule(("exp",), before=from_running_totals),
     Rule(("pow", "sqrt", "rsqrt", "log"), before=never_below_zero),
     Rule(("log", "log2", "log10", "tanh", "erf", "sin", "cos"), after=off_near_zero),
     Rule(("exp", "exp2"), after=approximate),
@@ -257,6 +286,8 @@ RULES = [
     Rule((Kind.PRODUCT,), after=stored_scaled_down),
     Rule((Kind.PRODUCT,), after=with_terms_flushed),
     Rule(("matmul",), after=in_float8_sums),
+    Rule(("matmul",), after=merged_by_differences),
+    Rule(("softmax",), before=with_merged_logsumexps),
     Rule((Kind.CHOICE, Kind.RANKING), before=turned_by_a_near_tie),
     Rule((Kind.RANKING,), before=with_ties_going_any_way),
 ]

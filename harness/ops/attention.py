@@ -32,6 +32,7 @@ SCORES_AT_ONCE = 2**17  # each takes some thirty float64 values to judge
 LONGEST, LONGEST_SQUARE = 8193, 1025  # keys in a sweep
 # A kernel that rescales lazily lets its weights grow to this before it does.
 LAZY_WEIGHT = 256
+MERGE_UNITS = 16  # a sigmoid, a difference of up to 2·|v| and a product, each counted twice
 
 
 def seen(queries: int, keys: int, window: int | None, align: str) -> Array:
@@ -46,6 +47,16 @@ def seen(queries: int, keys: int, window: int | None, align: str) -> Array:
 def _as_bias(added: Bounded | Array) -> Bounded | Array:
     """Kernels may add a mask, and a query that sees no key then spoils its head's dk and dv."""
     return added if isinstance(added, Bounded) else np.where(added, 0, -np.inf)
+
+
+def _merged_by_differences(y: Bounded, terms: Bounded, keys: int) -> Bounded:
+    """Ring attention's a − w·(a − b) rounds at the size of a, however little weight that keeps.
+
+    It merges logsumexps in the same way. `keys` is their axis in `terms`.
+    """
+    if y.precision.grade != "fused":
+        return y
+    return y.allowing(MERGE_UNITS * y.precision.sums.unit * terms.size.max(keys, keepdims=True))
 
 
 def _with_a_stored_output(y: Bounded, scores: Bounded, p: Bounded) -> Bounded:
@@ -97,10 +108,11 @@ def _attention(
         scores = q @ k.mT * factor
         if softcap:
             scores = capped(scores, softcap)
+        scores = _merged_by_differences(scores, scores, -1)
         for mask in (_as_bias(each[..., rows, :]) for each in biases):
             scores = scores + mask
         p = f.softmax(scores)
-        return _with_a_stored_output(p @ v, scores, p)
+        return _with_a_stored_output(_merged_by_differences(p @ v, v, -2), scores, p)
 
     # A gradient keeps every step anyway, so pieces would not save it any memory.
     # And float8 operands are scaled as wholes.

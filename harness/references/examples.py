@@ -33,6 +33,8 @@ LARGEST_TILE = 2**16
 TILE_LENGTHS = (509, 61, 7, 3, 1)  # primes, so that no block of a kernel repeats as a tile does
 # Values, over all steps, that one turn of the samplers may cost; but there are never fewer of them.
 WORK, FEWEST_SAMPLERS = 2**25, 24
+# Each step past so many, as in a loop over tokens, takes as long as this many values do.
+MANY_STEPS, STEP_WORK = 200, 2**10
 # A snippet and the code that calls a kernel have these names already.
 TAKEN = {
     "f",
@@ -191,7 +193,7 @@ def example_op(
     outputs = [f"out{at}" for at in range(len(shapes))] if shapes[1:] else ["out"]
     returns = {output: axes(output, shape) for output, shape in zip(outputs, shapes, strict=True)}
     wanted = [names[at] for at in arrays if getattr(examples[at], "requires_grad", False)]
-    work = work_of(record) + sum(sizes.values())
+    work = work_of(record) + sum(sizes.values()) + STEP_WORK * max(0, len(steps) - MANY_STEPS)
     turns = max(FEWEST_SAMPLERS, WORK // work)
     if is_task or (large and device in (None, "cpu")) or not floats:
         work += sum(step.size for step in steps if step.kind is Kind.GIVEN) // 4  # its weights
@@ -204,7 +206,7 @@ def example_op(
         expectation(reference, calling),
         replace(
             _source(roles, lengths, turns, large),
-            cost=work if is_task or large else 0 if floats else COSTLY + 1,
+            cost=work if floats else max(work, COSTLY + 1),
             examples=tuple(given.values()),
         ),
         logits=None,
@@ -230,7 +232,9 @@ def _source(
     roles: Mapping[str, ExampleRole], lengths: Mapping[str, int], turns: int, large: bool
 ) -> Source:
     ways = example_inputs.samplers(roles, in_tiles=large).items()
+    few = f"the reference takes so much work that only {turns} of {len(ways)} inputs were tried"
     return Source(
+        note=few * (turns < len(ways)),
         is_large=large,
         fit=_fitted,
         domain="other shapes, integers and masks than the examples'",

@@ -77,7 +77,8 @@ def run_group(
         for position, (plan, hunt) in enumerate(zip(plans, group.hunts, strict=True)):
             cell = with_stages(plan, hunt, group.conclude(position), baseline.of(plan.blank_entry))
             cells.append(cell)
-            cells[-1] = replace(cell, passes_with=passing_options(plan, hunt, cell, again))
+            if allowance.seeks_options:
+                cells[-1] = replace(cell, passes_with=passing_options(plan, hunt, cell, again))
             on_cell(cells[-1])
     except KeyboardInterrupt:
         place.interrupted = True
@@ -192,7 +193,10 @@ class _Group:
     def _run(self, batches: Iterable[Batch], until: float = np.inf) -> bool:
         """False if it was cut short."""
         for batch in batches:
-            if all(hunt.halted for hunt in self.hunts) or time.monotonic() >= until:
+            if (
+                all(hunt.halted or hunt.has_enough for hunt in self.hunts)
+                or time.monotonic() >= until
+            ):
                 return False
             run_batch(self.hunts, batch)
             self.tick()

@@ -33,7 +33,9 @@ from .job import Plan
 MOST_ON_A_CPU, MOST_ON_A_GPU = 2**25, 2**33
 SMALL_SAMPLE = 2**18
 FEWEST_POSITIONS = 3  # along an axis: the first, the last, and one between
-SCHEDULE = replace(SCREENING, runs=ONE_TEST.runs, gives_up_from=ONE_TEST.gives_up_from)
+SCHEDULE = replace(
+    SCREENING, runs=ONE_TEST.runs, gives_up_from=ONE_TEST.gives_up_from, settles_at=1
+)
 Tiles = Mapping[str, Array]  # by name, arrays that are repeated in the place of the examples
 _called: dict[LocalKernel, tuple[list[AnyArray], list[AnyArray]]] = {}  # arguments and results
 

@@ -26,7 +26,7 @@ def at_other_shapes(plan: Plan, tester: Tester, saved: Finding | None = None) ->
     if not op.lengths or op.inputs.is_large or op.forward:
         return StageResult()
     case = ordinary_case(tester.space, (), np.random.default_rng(0))
-    found: dict[str, list[str]] = {"wrong at": [], "right at": []}
+    wrong, right = list[str](), 0
     for arrays in itertools.islice(_shorter(case), MOST_TRIED):
         try:
             on_device.record_of(op, tester.judge.precision_of(()), arrays)
@@ -40,9 +40,10 @@ def at_other_shapes(plan: Plan, tester: Tester, saved: Finding | None = None) ->
             continue
         except AssertionError:  # its results have other shapes than the reference's
             is_wrong = True
-        shapes = " and ".join(dict.fromkeys(str(each.shape) for each in arrays))
-        found["wrong at" if is_wrong else "right at"].append(shapes)
-    text = "; ".join(f"{word} {', '.join(shapes)}" for word, shapes in found.items() if shapes)
+        if is_wrong:
+            wrong.append(" and ".join(dict.fromkeys(str(each.shape) for each in arrays)))
+        right += not is_wrong
+    text = f"wrong at {', '.join(wrong)}" if wrong else f"right at {right} others" * bool(right)
     whose = "task's" if plan.spec.settings.task else "examples'"
     return StageResult(notes=(f"beyond the {whose} shapes: {text}",) * bool(text))
 

@@ -25,6 +25,7 @@ class Allowance:
     deadline: float = np.inf  # of the whole run
     seconds: float = 0.0  # its share, for rounds beyond the effort asked for
     groups_left: float = 1.0  # with itself, for each process
+    seeks_options: bool = True  # under which a failing cell passes, by a second search
 
     def until(self) -> float:
         """When to start no more batches of further rounds."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.dtypes import FORMATS
+from ..core.dtypes import FORMATS, wide
 from ..core.errors import UnsupportedError, UsageError
 from ..core.records import Cell, Finding
 from ..core.settings import OPTIONS
@@ -19,6 +19,7 @@ from ..inputs.case import Case
 from ..judging.judge import Judge
 from ..ops.stored import restored
 from ..search.hunt import Hunt
+from ..search.magnitudes import largest_finite
 from ..search.space import LONGEST_SQUARE, Space
 from ..search.tester import Tester
 from ..search.trial import SHORT
@@ -42,20 +43,14 @@ ROUND_SIZES = tuple(
 
 
 def passing_options(plan: Plan, hunt: Hunt, cell: Cell, search: Search) -> str:
-    """Empty if there are none, or if a search to prove them would cost too much."""
-    settings, findings = plan.spec.settings, cell.findings
+    """Empty if there are none. For a slow kernel, only the failures at hand prove them."""
+    findings = cell.findings
     if cell.verdict != "fail" or cell.recorded or any(each.stage for each in findings):
         return ""
-    if (
-        settings.quick
-        or settings.time
-        or hunt.tester.space.op.inputs.costly
-        or hunt.tester.runner.stopped
-    ):
-        return ""
     erratic = any(each.before or each.inside or not each.repeatable for each in findings)
-    if erratic or hunt.failed_calls["timeout"] or hunt.kernel_seconds > SLOW_SECONDS:
+    if erratic or hunt.failed_calls["timeout"] or hunt.tester.runner.stopped:
         return ""
+    is_slow = hunt.kernel_seconds > SLOW_SECONDS or hunt.tester.space.op.inputs.costly
     chooser = _Chooser(plan, hunt, findings)
     cases = [restored(hunt.tester.space.op, each.arguments) for each in findings]
     cases += _cases(hunt) + _largest_sums(hunt, cell)
@@ -63,6 +58,8 @@ def passing_options(plan: Plan, hunt: Hunt, cell: Cell, search: Search) -> str:
     searched = 0
     for _ in range(MOST_SEARCHES):
         options = chooser.passing(options or (), cases)
+        if options and (is_slow or plan.spec.settings.time):
+            return " ".join(options)
         # A search that ends early is cheap, so several may fail before one is run to its end.
         if not options or searched > hunt.answered / 2:
             break
@@ -170,7 +167,8 @@ class _Chooser:
         kinds, grade = {each.kind for each in self.findings}, self.plan.spec.settings.grade
         wanted = {
             "--grade stable": grade == "accurate",
-            "--grade fused": grade != "fused" and Trigger.OFFSET in removing,
+            "--grade fused": grade != "fused"
+            and (Trigger.OFFSET in removing or not self.plan.op.logits),
             "--inside tf32": any("TF32" in each.mistake for each in self.findings),
             "--square": Trigger.NOT_SQUARE in removing,
             "--in-place": "mutated-input" in kinds,
@@ -182,11 +180,18 @@ class _Chooser:
     def _limits(self, case: Case) -> dict[str, list[str]]:
         """For each limit that the findings point to, its values, loosest first."""
         findings, limits = self.findings, {}
-        if sizes := [each.magnitude_onset for each in findings if each.magnitude_onset]:
+        sizes = [each.magnitude_onset for each in findings if each.magnitude_onset]
+        if not self.plan.op.logits and not any(each.ordinary for each in findings):
+            sizes = [
+                max(float(largest_finite(wide(x).reshape(1, -1)).max()) for x in case.arguments)
+            ]
+        if sizes:
             below = (size for size in ROUND_SIZES if size < min(sizes))
             limits["--max-abs"] = list(map(FORMATS["float64"].shortest, below))
         onsets = [each.onset for each in findings if each.onset]
-        if onsets or sizes:  # a sum of exponentials overflows sooner on a long row
+        if (
+            onsets or sizes
+        ) and not self.plan.op.lengths:  # a sum of exponentials overflows sooner on a long row
             limits["--max-n"] = _lengths(min([*onsets, case.n]), SHORT)
         if any(Trigger.BATCH in each.triggers for each in findings):
             limits["--max-rows"] = _lengths(case.rows, 1)

@@ -24,7 +24,6 @@ from ..inputs.source import bounded
 from ..ops import OPS, ops_of, with_gradients
 from ..ops.op import Op
 from ..references.examples import (
-    FEWEST_SAMPLERS,
     argument_names,
     by_weights,
     example_op,
@@ -133,9 +132,7 @@ def _task_ops(task: Task, settings: Settings) -> dict[str, Op]:
         is_task=True,
         device=settings.device,
     )
-    count = len(op.inputs.samplers)
-    few = f"it is so large that only {count} inputs were tried" if count < FEWEST_SAMPLERS else ""
-    note = "; ".join(filter(None, (examples.note, few)))
+    note = "; ".join(filter(None, (examples.note, op.inputs.note)))
     op = replace(op, inputs=replace(op.inputs, note=note, own_batch=examples.own))
     return _with_all_gradients(op, settings)
 

@@ -18,6 +18,7 @@ from ..implementations.kernel import Target
 from ..implementations.loading import declares_dtypes
 from ..implementations.process import Child
 from ..inputs.logit_files import read_logits
+from ..reports.progress import Progress
 from ..search.runner import StopReason
 from .environment import hardware, versions
 from .group import SharedState, run_group
@@ -25,7 +26,6 @@ from .job import Job, Plan, check_options_are_used, ops_for
 from .pace import Allowance
 from .timing import check_shape, with_times
 
-Progress = Callable[[float], None]  # takes the share of the work that is done
 TYPICAL_BATCHES = 400  # in one round; only the progress bar depends on it
 WINDING_UP_SECONDS = 5.0  # for workers to say what they had found, after Ctrl-C
 
@@ -70,11 +70,14 @@ def run_jobs(
     if parallel and len(work) < workers:
         work = [[plan] for plans in work for plan in plans]
     lanes = min(workers, len(work)) if parallel else 1
+    # A comparison says in one dtype only how to accept a fault.
+    in_float32 = any(plans[0].spec.dtype == "float32" for plans in work)
     allowances = [
         Allowance(
             start + (plans[0].spec.settings.time or math.inf),
             (plans[0].spec.settings.time or 0) * lanes / len(work),
             math.ceil((len(work) - done) / lanes),
+            bench is None or plans[0].spec.dtype == "float32" or not in_float32,
         )
         for done, plans in enumerate(work)
     ]

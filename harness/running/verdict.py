@@ -54,6 +54,8 @@ def conclude(
         return replace(cell, reason=reason)
 
     statistics, groups = hunt.tally.summarise()
+    if not hunt.tester.space.op.logits:  # it has no rows to count
+        statistics = replace(statistics, elements=hunt.tally.judged)
     may_probe = not hunt.halted and not hunt.failed_calls["timeout"]  # each might hang again
     onsets = _onsets(hunt, groups) if may_probe else {}
     seen = conventions(hunt.tester) if may_probe else ()

@@ -27,6 +27,7 @@ from .trial import FATAL_KINDS, Failure, Trial, wrong_values
 
 # A cell that has failed already is not worth more restarts and time-outs than these.
 MOST_DEATHS = {"crash": 3, "timeout": 1}
+ENOUGH_FAILURES = 2
 LARGE = 2**13  # elements; the time of a smaller call says little about the next
 # A call that was likely to take this share of the time-out may be slow, and not hung.
 SLOW_SHARE = 0.25
@@ -84,6 +85,12 @@ class Hunt:
     def halted(self) -> bool:
         spent = (kind for kind, count in self.deaths.items() if count >= MOST_DEATHS[kind])
         return bool(self.tester.runner.stopped) or any(kind not in self.tolerated for kind in spent)
+
+    @property
+    def has_enough(self) -> bool:
+        """Against costly examples, more failures would add time and no finding."""
+        costly = self.tester.space.op.inputs.costly and not self.watcher
+        return costly and self.failed_calls.total() >= ENOUGH_FAILURES
 
     def score(self, batch: Batch) -> Array | None:
         """The share of budget that each row used, if the kernel answered."""

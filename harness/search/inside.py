@@ -25,7 +25,7 @@ class Inside:
     def watch(self, trial: Trial, used: Array) -> None:
         """`used` is each row's share of the ordinary budget. Rows past it tell nothing."""
         case = trial.case
-        size = rows_in(case.sizes) * case.n
+        size = case.size if self.judge.op.lengths else rows_in(case.sizes) * case.n
         full = self.elements > MOST_ELEMENTS or (self.elements and size > LARGEST_BATCH)
         if not self.asked or self.failure or full or used.min() > 1:
             return

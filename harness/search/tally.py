@@ -26,7 +26,7 @@ class Tally:
         self.histograms = np.zeros((2048, BINS), np.int64)
         self.by_size = np.full(len(SIZES), -1.0)
         self.realistic_error: float | None = None  # until a realistic row is judged
-        self.nan = self.inf = self.lost = 0
+        self.judged = self.nan = self.inf = self.lost = 0  # values
         self.outside = 0  # ordinary rows on which the formula leaves every output free
         self.telling = False  # an output of zeros would have failed somewhere
         self.zero = True  # or every true value was 0
@@ -48,6 +48,7 @@ class Tally:
         if len(groups):
             self._count_by_size(measure, magnitudes[kept], worst_error, size)
         np.add.at(self.counts[_ROWS], groups, rows_each)
+        self.judged += error.size
 
         self._count_freedom(measure, kept, rows_each)
 
