@@ -29,6 +29,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--softfuzz-baseline", metavar="FILE", help="known faults, which do not fail a test")
     add("--softfuzz-update-baseline", action="store_true", help="record the faults found")
     add("--softfuzz-out", metavar="DIR", help="write one report for the whole run")
+    add("--softfuzz-audit", action="store_true", help="weigh the tests' comparisons of arrays")
+    add("--softfuzz-strict", action="store_true", help="the same, and fail wrong or blind tests")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -36,6 +38,7 @@ def pytest_configure(config: pytest.Config) -> None:
     _OUTER.append(session)
     session = Session(config)
     config.pluginmanager.register(session, "softfuzz-session")
+    config.addinivalue_line("markers", "softfuzz(grade, inside, accuracy): what the audit allows")
 
 
 def pytest_unconfigure() -> None:
@@ -126,8 +129,10 @@ class Session:
 
     def pytest_sessionstart(self) -> None:
         option = self.config.option
+        audits = option.softfuzz_audit or option.softfuzz_strict
         if not (
-            option.softfuzz_baseline
+            audits
+            or option.softfuzz_baseline
             or option.softfuzz_out
             or self.updating
             or option.softfuzz_seed
@@ -143,6 +148,10 @@ class Session:
             parse_settings({"seed": option.softfuzz_seed, "effort": option.softfuzz_effort})
             open_baseline(self.baseline, self.updating)
             check_outputs(out=self.out, baseline=self.baseline)
+            if audits:
+                from .auditing.plugin import Audit
+
+                self.config.pluginmanager.register(Audit(self.config, self.table, self.out))
         except UsageError as error:
             raise pytest.UsageError(re.sub(r"(?<!\S)--", "--softfuzz-", str(error))) from None
 

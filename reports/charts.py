@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from ..core.audit_rows import AuditRow
 from ..core.records import REALISTIC, SITE_LIMIT, Cell, Group, Site
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
@@ -142,6 +143,19 @@ def by_time(cells: Sequence[Cell]) -> Chart:
         series.append(Series(name, colour(at), spread, point=point, filled=timing.unbeaten))
     ticks = x.ticks, y.ticks
     return Chart("time for one call, µs", "error on realistic logits", 58, HEIGHT, *ticks, series)
+
+
+def tolerance_by_rounding(rows: Sequence[AuditRow], kind_of: Callable[[AuditRow], str]) -> Chart:
+    x, y = Scale(-7, 1, 58, WIDTH - RIGHT), Scale(-7, 1, HEIGHT - BOTTOM, TOP)
+    series = [Series("diagonal", "#999999", [(x(0), y(0)), (x(10), y(10))])]
+    for kind, shade in {"": 2, "LOOSE": 4, "TIGHT": 0, "BLIND": 3, "WRONG": 1}.items():
+        own = (row for row in rows if kind_of(row) == kind and row.judged)
+        dots = [
+            (x(row.rounding), y(row.least_error_seen)) for row in own if row.least_error_seen > 0
+        ]
+        series.append(Series(kind.lower() or "fine", colour(shade), dots=dots))
+    labels = "error that rounding can explain", "least error that fails the test"
+    return Chart(*labels, 58, HEIGHT, x.ticks, y.ticks, series)
 
 
 def _around(values: Sequence[float], start: float, end: float) -> Scale:

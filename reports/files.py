@@ -25,6 +25,10 @@ _REPORT_OPENINGS = {
     "report.html": rb"(?s)<!doctype html>.*<title>softfuzz: \d+ ",
     "run.json": rb'\{\s*"format":\s*"softfuzz run"',
 }
+_AUDIT_OPENINGS = {
+    "audit.csv": rb"file,line,dtype,calls,",
+    "audit.html": _REPORT_OPENINGS["report.html"],
+}
 _JUNIT_OPENING = rb'<testsuites>\s*<testsuite name="softfuzz"'
 _OPENING_BYTES = 1024  # enough to reach the page's title
 
@@ -63,6 +67,12 @@ def check_outputs(
     for path, option, opening in outputs:
         _check_replaceable(path, option, opening)
         check_writable(_real(path).parent if path.is_symlink() else path.parent)
+
+
+def check_audit_outputs(out: File) -> None:
+    for name, opening in _AUDIT_OPENINGS.items():
+        _check_replaceable(Path(out, name), "--out", opening)
+    check_writable(out)
 
 
 def check_writable(folder: File) -> None:

@@ -10,7 +10,7 @@ from markupsafe import Markup, escape
 
 from ..core.records import Cell, Run
 from ..core.settings import LIMITS, OPTIONS, WHAT
-from . import answers, charts, grouping, messages, scans, text
+from . import answers, audits, charts, grouping, messages, scans, text
 from .finding_lines import finding_lines, parts
 from .tables import TABLES
 
@@ -23,7 +23,7 @@ _LIMITS = tuple(name for name, option in OPTIONS.items() if option.topic == LIMI
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=lambda name: ".md" not in (name or ""),
@@ -37,6 +37,7 @@ def _environment() -> jinja2.Environment:
     environment.filters["coded"] = _with_code
     environment.globals |= {
         "answers": answers,
+        "audits": audits,
         "charts": charts,
         "messages": messages,
         "finding_lines": finding_lines,
@@ -49,7 +50,7 @@ def _environment() -> jinja2.Environment:
 
 def render(page: str, run: Run, **more: Any) -> str:
     if run.is_a_scan:
-        return _environment().get_template(f"scan/{page}.j2").render(run=run)
+        return environment().get_template(f"scan/{page}.j2").render(run=run)
     run = grouping.told_apart(run)
     faults = grouping.faults(run)
     plots: dict[tuple[str, str], list[Cell]] = {}
@@ -85,7 +86,7 @@ def render(page: str, run: Run, **more: Any) -> str:
         "options": _by_note(run, _options),
         "brief": False,
     }
-    return _environment().get_template(f"{page}.j2").render(context | more)
+    return environment().get_template(f"{page}.j2").render(context | more)
 
 
 def _options(cell: Cell) -> list[str]:

@@ -53,12 +53,12 @@ class Table:
     def csv(self, run: Run) -> str:
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows(
-            [self.columns, *(map(_csv_cell, row) for row in self.rows(run))]
+            [self.columns, *(map(csv_cell, row) for row in self.rows(run))]
         )
         return text.getvalue()
 
 
-def _csv_cell(value: Any) -> Any:
+def csv_cell(value: Any) -> Any:
     if isinstance(value, str):  # a spreadsheet would run it as a formula
         return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
     return "NaN" if isinstance(value, float) and math.isnan(value) else value

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,6 +41,7 @@ class Comparison:
     # What the record was made of, where that is a user's function.
     reference: Reference | None = None
     arguments: Sequence[Any] = ()
+    watch: Callable[[Errors], None] = lambda errors: None  # is shown those of each piece
 
     def mismatches(self, part: Piece | None = None) -> dict[int, Mismatch]:
         """Of all its values, or of a part. Raises the device's own error if no piece fits on it."""
@@ -93,8 +94,9 @@ class Comparison:
             got = [self.values_of(at, piece) for at in piece.steps]
             tests = judged(noise, got, [precisions[at] for at in piece.steps], schedule)
             for place, (at, test) in enumerate(zip(piece.steps, tests, strict=True)):
-                mismatch = mismatches[at]
-                mismatch.add(test.errors(), piece.selections[at], test)
+                mismatch, errors = mismatches[at], test.errors()
+                mismatch.add(errors, piece.selections[at], test)
+                self.watch(errors)
                 # Zeros that no rounding moves, as of labels that are all ignored, are an answer.
                 if mismatch.is_zero and not test.got.any() and not noise.stray(0)[place].any():
                     mismatch.is_zero = False

@@ -40,6 +40,7 @@ class Schedule:
     has_domain: bool = False  # where every kernel would overflow, it is free
     # It passes before the last run only within this share, which then is the one reported.
     settles_at: float = 1.0
+    fewest_runs: int = 0
 
     @property
     def stages(self) -> list[int]:
@@ -296,7 +297,7 @@ def judged(
         doubted = {
             at: test
             for at, test in doubted.items()
-            if (not test.fits or test.share > schedule.settles_at)
+            if (not test.fits or test.share > schedule.settles_at or runs < schedule.fewest_runs)
             and not test.is_hopeless(noise.has_choices)
         }
         if not doubted:

@@ -14,6 +14,7 @@ from ..core.program import Kind, Program, Step, joined, pointwise
 
 # The values in one step. A CPU's then stay in its cache, and a device's outweigh their launches.
 ON_A_CPU, LARGEST = 2**19, 2**24
+DEEP = 300  # steps, as in a whole model, which take longer to cut than the cache can save
 BYTES_A_VALUE = 160  # in the float64 arrays that a run and its measure hold at one time
 
 
@@ -49,6 +50,8 @@ def limit_for(program: Program) -> int:
     if device := next((x.device for x in given if not is_on_host(x)), None):
         memory = getattr(sys.modules["torch"].get_device_module(device), "mem_get_info", None)
         return min(LARGEST, memory(device)[0] // BYTES_A_VALUE) if memory else LARGEST
+    if len(program.steps) > DEEP:
+        return LARGEST
     # Each piece widens a layer's weights anew, so it has to be worth that.
     layers = (step for step in program.steps if step.name == "matmul" and len(step.shape) == 2)
     return min(LARGEST, max([ON_A_CPU, *(step.operands[1].size // 4 for step in layers)]))
@@ -142,8 +145,10 @@ def _unrolled(output: Step, limit: int) -> Step:
 
 
 def _in_spans(step: Step, limit: int) -> Step:
-    if step.kind is Kind.GIVEN or not (excess := _excess([step], limit)):
+    is_near_a_large_one = any(_footprint(each, limit) for each in (step, *step.operands))
+    if not is_near_a_large_one:
         return step
+    excess = _excess([step], limit)
     for at in range(len(step.shape)):
         axis = _Axis([step], at, limit)
         if axis.length > 1 and axis.helps(excess):

@@ -1,9 +1,10 @@
 """What any watcher of PyTorch's operators needs to know of a call: its parts, and its place."""
 
+import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import CodeType
 from typing import Any
@@ -123,12 +124,26 @@ def results_of(result: Any, changed: Sequence[torch.Tensor]) -> list[torch.Tenso
 class Origins:
     """Where each operator was called. One of a backward pass belongs to its forward line."""
 
+    _replayed: Origin | None = None
+
+    @classmethod
+    @contextlib.contextmanager
+    def replaying(cls, origin: Origin) -> Iterator[None]:
+        """Meanwhile, an operator belongs to the line that first called it."""
+        cls._replayed = origin
+        try:
+            yield
+        finally:
+            cls._replayed = None
+
     def __init__(self, entry: CodeType) -> None:
         """`entry` is the function of ours that calls the user's code."""
         self.entry = entry
         self._by_node: dict[int, Origin] = {}
 
     def current(self) -> Origin:
+        if self._replayed:
+            return self._replayed
         if node := torch._C._current_autograd_node():
             return replace(self._by_node.get(node._sequence_nr(), Origin()), backward=True)
         frame: Any = sys._getframe()

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ..core import cutting, program
-from ..core.arrays import AnyArray, namespace, possibly, row_maxima, row_sums
+from ..core.arrays import AnyArray, as_array, beside, namespace, possibly, row_maxima, row_sums
 from ..core.errors import UsageError
-from ..core.program import Kind, Step
+from ..core.program import Kind, Program, Step
 from ..core.softmax_steps import SOUND
 from .operators import instances
 from .torch_calls import Call, called_again, cast, number, with_its_axes_kept, without_tf32
@@ -22,6 +22,7 @@ DECOMPOSED = {
     "stack",
 }
 FILLS = {"zeros": 0.0, "zero": 0.0, "ones": 1.0, "empty": math.nan, "empty_strided": math.nan}
+LARGE_TABLE = 2**19  # values
 Rule = Callable[..., Step | list[Step] | None]  # with None, its operator is just called again
 
 
@@ -109,6 +110,14 @@ def _slice_backward(
 def _cat(call: Call, parts: Sequence[Step], axis: int = 0) -> Step | None:
     are_floats = all(each.holds_floats for each in parts)
     return program.joined(parts, axis, call.dtype) if are_floats else None
+
+
+def _embedding(call: Call, table: Step, tokens: Step, *rest: Any) -> Step | None:
+    """As a view, so that only the rows that are read of a large table are ever widened."""
+    if table.size < LARGE_TABLE or tokens.varies:
+        return None
+    rows = as_array(Program([tokens]).run()[0])
+    return Step("rows", Kind.VIEW, lambda x: x[beside(x, rows)], [table], call.shape, table.dtype)
 
 
 def product(a: Step, b: Step, dtype: str) -> Step:
@@ -240,6 +249,7 @@ ON_FLOATS: dict[str, Rule] = {
     **dict.fromkeys(("_softmax", "_log_softmax"), _softmax),
     **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), _softmax_backward),
     "cat": _cat,
+    "embedding": _embedding,
     "slice_backward": _slice_backward,
     "_safe_softmax": _safe_softmax,
     "logsumexp": _logsumexp,

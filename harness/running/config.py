@@ -22,6 +22,7 @@ class Config:
     shared: dict[str, Any]  # the options of every target
     targets: list[dict[str, Any]]  # each with its own options
     run: dict[str, Any]  # the values of RUN_KEYS
+    audit_helpers: list[str]
 
     def options_for(self, target: Target) -> dict[str, Any]:
         """For a check that is called from a test. A target that is listed once has its own too."""
@@ -45,7 +46,10 @@ def read_config(start: Path) -> Config:
     try:
         document = tomllib.loads(file.read_text("utf-8-sig")) if file else {}
         table = _table(document.get("tool", {}), "[tool]").get("softfuzz", {})
-        shared = _keys(table, (*OPTIONS, *RUN_KEYS, "targets"))
+        shared = _keys(table, (*OPTIONS, *RUN_KEYS, "targets", "audit_helpers"))
+        helpers = shared.pop("audit_helpers", [])
+        if not isinstance(helpers, list) or not all(isinstance(each, str) for each in helpers):
+            raise UsageError('audit-helpers must be a list, such as ["tests.utils:check"].')
         run = {key: shared.pop(key) for key in RUN_KEYS if key in shared}
         targets = shared.pop("targets", [])
         if not isinstance(targets, list):
@@ -57,7 +61,7 @@ def read_config(start: Path) -> Config:
             parse_settings({key: value for key, value in (shared | own).items() if key in OPTIONS})
     except (OSError, ValueError) as error:
         raise UsageError(f"{file}: {error}") from None
-    return Config(file.parent if file else start, shared, targets, run)
+    return Config(file.parent if file else start, shared, targets, run, helpers)
 
 
 def jobs_of(config: Config, overrides: Mapping[str, Any]) -> list[Job]:

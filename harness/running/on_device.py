@@ -142,7 +142,7 @@ def judge(kernel: LocalKernel, seed: int) -> Summary | Outcome:
     except AssertionError as error:
         return Outcome(failure="wrong-output", message=str(error), misshapen=True)
     most = MOST_ON_A_CPU if all(map(is_on_host, results)) else MOST_ON_A_GPU
-    part = _sample(comparison, seed, most) if isinstance(comparison.record, Program) else None
+    part = sample(comparison, seed, most) if isinstance(comparison.record, Program) else None
     mismatches = comparison.mismatches(part)
     failed = next((each for each in mismatches.values() if each.failed), None)
     return Summary(
@@ -154,7 +154,7 @@ def judge(kernel: LocalKernel, seed: int) -> Summary | Outcome:
     )
 
 
-def _sample(comparison: Comparison, seed: int, most: int) -> Piece:
+def sample(comparison: Comparison, seed: int, most: int) -> Piece:
     """Rows from each leading axis in turn, the first and the last among them, and one with NaN."""
     piece, rng = comparison.whole(), np.random.default_rng(seed)
     values = [comparison.outputs[at].value for at in piece.steps]
@@ -199,5 +199,5 @@ def is_plain_pytorch(kernel: LocalKernel) -> bool:
         return False
     outputs = {at: Output("", y) for at, y in enumerate(results)}
     comparison = Comparison(record, outputs, Precision.of(kernel.spec.format), (), SCREENING)
-    mismatches = list(comparison.mismatches(_sample(comparison, 0, SMALL_SAMPLE)).values())
+    mismatches = list(comparison.mismatches(sample(comparison, 0, SMALL_SAMPLE)).values())
     return not any(each.failed for each in mismatches) and not blindness(mismatches)

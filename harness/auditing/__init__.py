@@ -1,0 +1,1 @@
+"""Watch a test, and weigh its comparisons."""
