@@ -52,7 +52,7 @@ def sentence(row: AuditRow) -> str:
     cause = f" The likely cause is {row.cause}." * bool(row.cause)
     passed = ", though it passed" * (not row.failed)
     said = {
-        "WRONG": f"The result is wrong{passed}. {row.message}{cause}",
+        "WRONG": f"The result is wrong{passed}: {row.message}{cause}",
         "BLIND": f"A result of zeros would pass {calls}.",
         "TIGHT": "It failed, but only by rounding: the result is sound.",
         "LOOSE": f"An error {unseen} would pass.",

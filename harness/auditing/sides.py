@@ -33,7 +33,7 @@ class Side:
         """Nothing that the test has computed or drawn is in it."""
         sources = {x.source for x in self.events if not x.call}
         is_given = sources <= {Source.LITERAL, Source.OUTSIDE} and not self.events & other.events
-        return is_given and (not sources or not any(map(computes, self.events)))
+        return is_given and not any(map(computes, self.events))
 
     def format(self, other: "Side") -> Format:
         """The narrowest that it holds, or that its own steps and kernels have met."""

@@ -74,7 +74,7 @@ def judged(row: AuditRow, pair: Pair, format: Format, settings: Settings) -> Aud
     _, program = record(reference, arguments)
     precision = Precision.of(format, settings.grade, settings.inside, settings.accuracy)
     names = [f"input {at}" for at in range(len(arguments))]
-    comparison = Comparison(program, {0: Output("it", got)}, precision, names, SCHEDULE)
+    comparison = Comparison(program, {0: Output("result", got)}, precision, names, SCHEDULE)
     mismatch, tolerances = _measured(comparison)
     if mismatch.failed and got.is_cuda and format.name == "float32" and program.has(Kind.PRODUCT):
         in_tf32 = Precision.of(format, settings.grade, "tf32", settings.accuracy)
@@ -89,14 +89,14 @@ def judged(row: AuditRow, pair: Pair, format: Format, settings: Settings) -> Aud
         with as_found(arguments):
             if not _alike(reference(*arguments), expected, format):
                 raise NoReferenceError
-        own, _ = _measured(replace(comparison, outputs={0: Output("it", expected)}))
+        own, _ = _measured(replace(comparison, outputs={0: Output("result", expected)}))
         if own.failed and own.used > OWN_SHARE * mismatch.used:
             return replace(row, reason="the reference's own result is as far from the true one")
         if doubt := pair.doubt():
             return replace(row, reason=doubt)
         why = cause_of(comparison, {0: mismatch})
         message = " ".join([*mismatch.failure().split(), why.get("mistake", "")]).strip()
-        row = replace(row, cause=why.get("cause", ""), message=message[0].upper() + message[1:])
+        row = replace(row, cause=why.get("cause", ""), message=message)
     else:
         tolerances.hold_both(got, expected)
     return replace(
@@ -147,6 +147,6 @@ def verdict_on(row: AuditRow, sides: list[Side], settings: Settings, poisoned: b
     else:
         row = replace(row, reason=row.reason or "neither side is plain PyTorch")
     if poisoned and (place := unwritten_array(sides[0], sides[1].value)) and not row.cause:
-        message = f"It has NaN, as the empty array from {place} had before it was written."
+        message = f"it has NaN, as the empty array from {place} had before it was written."
         return replace(row, verdict="fail", cause="unwritten-memory", message=message, reason="")
     return row
