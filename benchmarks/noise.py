@@ -12,6 +12,7 @@ import sys
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -22,7 +23,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import softfuzz
-from softfuzz.judging import closeness, noise_test
+from softfuzz.judging import comparison, noise_test
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from zoo.plain_references import reference_of
@@ -123,13 +124,13 @@ def _largest_share(pair, arguments):
     """Of the final limit, with every run made."""
     shares = [0.0]
 
-    def judged(*given):
-        outputs = noise_test.judged(*given)
-        shares.extend(max(each.used.max(), each.factor_used) for each in outputs.values())
-        return outputs
+    def judged(noise, results, precisions, schedule):
+        every_run = replace(schedule, fewest_runs=schedule.runs)
+        tests = noise_test.judged(noise, results, precisions, every_run)
+        shares.extend(max(each.share, each.factor_share) for each in tests)
+        return tests
 
-    every_run = noise_test.Effort({noise_test.ONE_TEST.runs: 1})
-    with mock.patch.multiple(closeness, judged=judged, ONE_TEST=every_run):
+    with mock.patch.object(comparison, "judged", judged):
         outcome(pair.kernel(*arguments), pair.reference, *arguments, grad=pair.grad)
     return max(shares)
 

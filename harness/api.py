@@ -209,7 +209,8 @@ def _left_alone(jobs: Sequence[Job]) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
     from .recording.restoring import as_found
 
-    return as_found([job.target for job in jobs], watching=False)
+    owners = (getattr(job.target, "__self__", job.target) for job in jobs)
+    return as_found([x for x in owners if hasattr(x, "named_parameters")], watching=False)
 
 
 @functools.cache

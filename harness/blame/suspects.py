@@ -116,7 +116,7 @@ class Lineup:
 
     def _at(self, site: Site) -> Place:
         step = self.first[site]
-        meets_an_exp = bool({step.name, *self.readers.get(step, ())} & {*_ON_LOGITS, "exp"})
+        meets_an_exp = bool(self.readers.get(step, set()) & {*_ON_LOGITS, "exp"})
         return Place(self._words(site), site.name, step, [site], _edited_step, meets_an_exp)
 
     def _words(self, site: Site) -> str:

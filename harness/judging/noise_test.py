@@ -48,7 +48,8 @@ class Schedule:
         return [0, *(2**power for power in range((self.runs - 1).bit_length())), self.runs]
 
 
-ONE_TEST = Schedule(runs=48, gives_up_from=4)
+# Some rules apply only after the quick runs, so those alone can fail nothing.
+ONE_TEST = Schedule(runs=48, gives_up_from=2 * QUICK_RUNS)
 # A search tries so many inputs that its factor needs a wider margin. Its shortest rows have so
 # little noise that a lower floor shows an epsilon of 1e-6.
 SCREENING = Schedule(

@@ -136,15 +136,6 @@ def through_a_logsumexp(run: Rounding, step: Step, operands: Arrays, total: AnyA
     return total * _slip(run, logits, peaks.reshape(total.shape))
 
 
-def rounded_apart(run: Rounding, step: Step, operands: Arrays, result: AnyArray) -> AnyArray:
-    """Autograd's gradient of exp(log p) is g·p − p·Σ g·p, with each p rounded by itself."""
-    if run.format(step) != run.precision.sums or not run.thorough:
-        return result
-    (x, g), (logits, peaks) = operands, run.peaks[step]
-    softmax = run.softmax_steps(step, peaks).softmax
-    return result + g * (softmax(x) * _slip(run, logits, peaks) - softmax(x))
-
-
 def _taken_in(run: Rounding, step: Step) -> Format:
     formats = [run.format(step), run.precision.inputs][: 2 if step.varies else 1]
     return min(formats, key=lambda each: each.precision)
@@ -203,7 +194,7 @@ def in_float8_sums(run: Rounding, step: Step, operands: Arrays, result: AnyArray
 
 
 def with_terms_flushed(run: Rounding, step: Step, operands: Arrays, result: AnyArray) -> AnyArray:
-    if run.gentle or not run.thorough:
+    if run.gentle or not (run.thorough or step.size < SLOW):
         return result
     flushed = run.scatter.errors(result) * (step.terms * run.precision.sums.tiny)
     return result + flushed * (result != 0)
@@ -244,20 +235,6 @@ def with_merged_logsumexps(run: Rounding, step: Step, operands: Arrays) -> Array
     return [scores + largest * run.scatter.own_errors(scores) * 2.0**-bits, *others]
 
 
-def turned_by_a_near_tie(run: Rounding, step: Step, operands: Arrays) -> Arrays:
-    """One turns too seldom to be sampled, so in every run a choice sees loud noise."""
-
-    def louder(noisy: AnyArray, true: AnyArray) -> AnyArray:
-        if not holds_floats(noisy):
-            return noisy
-        xp, moved = namespace(noisy), noisy if run.loud else true + 2**LOUD_BITS * (noisy - true)
-        # An earlier choice may have moved a mask. A value that has overflowed is as it should be.
-        moved = xp.where(xp.isfinite(moved), moved, xp.where(noisy < math.inf, noisy, true))
-        return xp.where(noisy == 0, 0.0, moved)  # values that have underflowed are tied
-
-    return list(map(louder, operands, run.true[step]))
-
-
 def with_ties_going_any_way(run: Rounding, step: Step, operands: Arrays) -> Arrays:
     def untied(x: AnyArray) -> AnyArray:
         x = namespace(x).astype(x, namespace(x).float64).clip(-1e300, 1e300)
@@ -279,7 +256,6 @@ RULES = [
     Rule((*SUMS, "cumsum"), after=in_a_plain_loop),
     Rule(("sum", "sum in a gradient"), after=from_saved_results),
     Rule(("sum", "sum of exponentials"), after=through_a_logsumexp),
-    Rule(("softmax_backward",), after=rounded_apart),
     Rule((Kind.PRODUCT,), before=in_a_matrix_unit),
     Rule(("matmul",), before=products_in_a_plain_loop),
     Rule((Kind.PRODUCT,), before=cut_short),
@@ -288,7 +264,6 @@ RULES = [
     Rule(("matmul",), after=in_float8_sums),
     Rule(("matmul",), after=merged_by_differences),
     Rule(("softmax",), before=with_merged_logsumexps),
-    Rule((Kind.CHOICE, Kind.RANKING), before=turned_by_a_near_tie),
     Rule((Kind.RANKING,), before=with_ties_going_any_way),
 ]
 

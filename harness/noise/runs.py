@@ -59,8 +59,6 @@ class ProgramNoise:
 
         if step.is_backward and self.ancestry.is_a_recomputed_total(step):
             return SoftmaxSteps(other_sums=kept_sums).evaluate(step, operands)
-        if step.kind in (Kind.CHOICE, Kind.RANKING):
-            self._kept[step] = operands
         return step.function(*operands)
 
     def stray(self, seed: int) -> list[AnyArray]:

@@ -10,6 +10,7 @@ from .batches import rows_in
 from .hunt import Hunt
 from .ordinary import ordinary_case
 from .space import QUICK_ROWS
+from .sweep import fair_shape
 
 # So many calls meet a race that spoils one in thirty, in 29 seeds of 30. The larger shape has
 # more blocks to race, and gets fewer. Neither fills its last block.
@@ -26,7 +27,8 @@ def repeat(hunt: Hunt, rng: np.random.Generator) -> None:
     for shape, count in shapes.items():
         if hunt.halted or hunt.failures or hunt.obstacle:
             return
-        case = ordinary_case(tester.space, shape, rng)
+        fair = fair_shape(tester.space, *shape) if len(shape) == 2 else shape
+        case = ordinary_case(tester.space, fair, rng)
         count = min(count, MOST_VALUES // max(case.size, op.inputs.cost))
         if tester.space.quick:
             count = min(count, (QUICK_ROWS - tester.runner.rows) // rows_in(case.sizes))

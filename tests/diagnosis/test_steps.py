@@ -113,4 +113,4 @@ def test_a_kernel_that_errs_at_random_has_no_onset_or_trigger(share):
 
     (finding,) = softfuzz.check(kernel, dtype="float32", max_n=9, max_rows=9).findings
     assert (finding.repeatable, finding.magnitude_onset, finding.triggers) == (False, None, ())
-    assert "not repeatable" in finding.remedy
+    assert finding.cause == "race"

@@ -69,7 +69,7 @@ def test_failures_that_are_not_about_values(kernel, kind, words):
         (lambda x: SOFTMAX(x)[:, 0], "pass --op logsumexp"),
         (lambda x: SOFTMAX(x)[:, :1], "returned shape"),
         (lambda x: None, "returned None"),
-        (lambda x: 1 / 0, "ZeroDivisionError"),
+        (lambda x: x.softmax(dim=1), "AttributeError"),
     ],
 )
 def test_a_target_that_never_answers_as_the_op_does_is_untested(kernel, words):
@@ -78,6 +78,12 @@ def test_a_target_that_never_answers_as_the_op_does_is_untested(kernel, words):
     assert (verdict, result.findings) == ("untested", [])
     assert words in reason
     assert "softmax is called as f(x): x[rows, n] -> y[rows, n]" in reason
+
+
+def test_an_error_that_no_option_could_mend_gets_its_line_and_no_advice():
+    (cell,) = softfuzz.check(lambda x: 1 / 0, dtype="float32", quick=True).run.cells
+    assert f"ZeroDivisionError: division by zero, at {__file__}:" in cell.reason
+    assert "--framework" not in cell.reason
 
 
 def test_a_failure_that_cannot_be_repeated_is_still_a_fault():

@@ -113,7 +113,7 @@ def test_several_outputs_go_by_their_names(folder):
 
 def test_canaries_guard_an_in_place_batch(folder, capsys):
     kernel = kernel_for(folder / "k.c", call="overruns(x, rows * n)")
-    assert call(kernel, X).message == "wrote outside an array of 6 values in x"
+    assert call(kernel, X).message == "wrote up to 1 values past the end of x"
     from_snippet(kernel, X)
     assert "past the end" in capsys.readouterr().out
 

@@ -39,7 +39,7 @@ def test_a_shared_library_shows_its_dtype_by_what_it_writes():
 @pytest.mark.parametrize(
     ("written", "extra", "kind", "words", "n"),
     [
-        ("(n > 4 ? (n + 3) / 4 * 4 : n)", "", "wrong-output", "wrote outside", 5),
+        ("(n > 4 ? (n + 3) / 4 * 4 : n)", "", "wrong-output", "past the end", 5),
         ("(n > 6 ? 6 : n)", "", "wrong-output", "out[6] of 7 unwritten", 7),
         ("n", "((float *)z)[0] = 1;", "mutated-input", "overwrites x", 1),
         ("n", "if (n > 8) *(volatile int *)0 = 0;", "crash", "Segmentation fault", 9),

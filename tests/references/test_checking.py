@@ -187,7 +187,8 @@ def test_rows_are_judged_alone_only_if_they_are_independent(reference, pooled):
         ({"like": np.zeros((2, 3)), "max_n": 2}, "fixes the shapes"),
         ({"like": (np.zeros((2, 3)),) * 2}, "takes 1 arrays"),
         ({"like": (np.zeros(3), print), "reference": f.softmax}, "functools.partial"),
-        ({"like": np.broadcast_to(0.0, (4096, 32000)), "reference": f.softmax}, "smaller"),
+        ({"like": np.zeros((2, 3)), "reference": f.softmax, "range": {"y": (0, 1)}}, "range"),
+        ({"range": {"x": (0, 1)}}, "--max-abs"),
     ],
 )
 def test_bad_options_name_their_cause(options, message):

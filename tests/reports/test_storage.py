@@ -22,6 +22,11 @@ OF_FORMAT_2 = {
 }
 
 
+# And these by version 0.3.0. One more has a reference of its own, and a scan.
+THIRD = Path(__file__).with_name("format_3")
+OF_FORMAT_3 = {THIRD / folder.name: options for folder, options in OF_FORMAT_2.items()}
+
+
 def finding_of(document):
     return document["cells"][0]["findings"][0]
 
@@ -29,7 +34,7 @@ def finding_of(document):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda run: run.update(format_version=4), "newer softfuzz"),
+        (lambda run: run.update(format_version=5), "newer softfuzz"),
         (lambda run: run.update(format="other"), "not a softfuzz run"),
         (lambda run: run["cells"][0].pop("verdict"), "'verdict' is missing"),
         (lambda run: run["cells"][0]["settings"].update(axis="__import__('os')"), "damaged"),
@@ -55,11 +60,13 @@ def holds(whole, part):
     return whole == part
 
 
-@pytest.mark.parametrize("folder", [*FOLDERS, *OF_FORMAT_2], ids=lambda folder: folder.name)
+@pytest.mark.parametrize(
+    "folder", [*FOLDERS, *OF_FORMAT_2, *OF_FORMAT_3], ids=lambda folder: folder.name
+)
 def test_a_released_run_opens_whole_draws_and_replays(folder):
     softfuzz.Report.read(folder / "run.json").write(".")
     old, new = (json.loads((place / "run.json").read_text()) for place in (folder, Path()))
-    assert holds(new, old | {"format_version": 3})
+    assert holds(new, old | {"format_version": 4})
     assert "no-shift" in Path("report.html").read_text()
     with Kernels(isolate=False) as kernels:
         replayed = replay(read_run(folder / "run.json"), kernels, print)
@@ -76,19 +83,37 @@ def test_a_baseline_of_format_1_passes_its_kernel_and_says_how_to_upgrade(folder
     assert "update_baseline=True" in repr(result)
 
 
-@pytest.mark.parametrize("folder", OF_FORMAT_2, ids=lambda folder: folder.name)
-def test_a_baseline_of_format_2_passes_its_kernel(folder):
-    result = softfuzz.check("naive", baseline=folder / "baseline.json", **OF_FORMAT_2[folder])
+@pytest.mark.parametrize(("folder", "options"), (OF_FORMAT_2 | OF_FORMAT_3).items())
+def test_a_baseline_of_format_2_or_3_passes_its_kernel(folder, options):
+    result = softfuzz.check("naive", baseline=folder / "baseline.json", **options)
     assert result.passed
     assert {finding.status for finding in result.findings} == {"known"}
 
 
-def test_a_baseline_of_format_2_fails_a_kernel_with_a_second_fault():
+@pytest.mark.parametrize("folder", [SECOND, THIRD], ids=lambda folder: folder.name)
+def test_a_baseline_of_format_2_or_3_fails_a_kernel_with_a_second_fault(folder):
     def worse(x):
         return np.exp(x) / np.exp(x)[:, :16].sum(axis=1, keepdims=True)
 
-    options = OF_FORMAT_2[SECOND / "softmax"] | {"baseline": SECOND / "softmax/baseline.json"}
+    options = {"dtype": "float32", "max_n": 33, "baseline": folder / "softmax/baseline.json"}
     assert not softfuzz.check(worse, name="naive", **options).passed
+
+
+def test_files_of_format_3_with_a_reference_replay_and_gate():
+    shutil.copytree(THIRD / "reference", ".", dirs_exist_ok=True)
+    with Kernels(isolate=False) as kernels:
+        assert replay(read_run("run.json"), kernels, print).cells[0].verdict == "fail"
+    options = {"reference": "loss.py:reference", "like": "loss.py:examples", "quick": True}
+    assert softfuzz.check("loss.py:kernel", baseline="baseline.json", **options).passed
+    assert not softfuzz.check("loss.py:kernel", **options).passed
+
+
+def test_a_scan_of_format_3_opens_whole():
+    report = softfuzz.Report.read(THIRD / "reference/scan.json")
+    report.write(".")
+    old = json.loads((THIRD / "reference/scan.json").read_text())
+    assert holds(json.loads(Path("run.json").read_text()), old | {"format_version": 4})
+    assert len(report.sites) == sum(len(cell["sites"]) for cell in old["cells"]) > 0
 
 
 def test_a_baseline_of_format_1_fails_a_kernel_that_is_newly_wrong_on_ordinary_rows():
@@ -104,7 +129,7 @@ def test_an_update_upgrades_what_it_tests_and_keeps_the_rest():
     shutil.copy(STORED / "baseline.json", "known.json")
     options = {"dtype": "float32", "n": 2, "max_rows": 2, "baseline": "known.json"}
     softfuzz.check("log-sum-exp", update_baseline=True, **options)
-    assert json.loads(Path("known.json").read_text())["format_version"] == 3
+    assert json.loads(Path("known.json").read_text())["format_version"] == 4
     assert read_baseline("known.json")[1:] == read_baseline(STORED / "baseline.json")
     softfuzz.check("naive", update_baseline=True, **options)
     assert "update_baseline" not in repr(softfuzz.check("naive", **options))

@@ -3,6 +3,8 @@
 It changes PyTorch for good, so only a process of its own may import it.
 """
 
+from collections import Counter
+
 import torch
 from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -10,6 +12,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 _setup_privateuseone_for_python_backend("mock")
 DEVICE = torch.device("mock:0")
 late_errors = []  # raised by the next copy to the CPU, as an asynchronous device's are
+traffic = Counter()  # the times that the host has waited for it, and the bytes that came home
 
 
 class OnDevice(torch.Tensor):
@@ -49,6 +52,10 @@ class OnDevice(torch.Tensor):
         if leaves and late_errors:
             raise late_errors.pop()
         result = operator(*tree_map(on_cpu, args), **tree_map(on_cpu, kwargs))
+        if leaves or {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {
+            *operator.tags
+        }:
+            traffic.update(waits=1, bytes=result.nbytes if leaves else 0)
         if operator._schema.is_mutable:
             return args[0]
         return result if leaves else tree_map_only(torch.Tensor, cls, result)
