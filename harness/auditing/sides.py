@@ -97,8 +97,19 @@ class Pair:
             return "the other side computes nothing, so its rounding is unknown"
         if _quantises(got.events - reference.events) > _quantises(reference.seen - got.events):
             return "only one side quantises"
-        own, others = (_checksums(side.events) for side in (got, reference))
-        return "the two sides start from different values" * bool(own and own != others)
+        return "the two sides start from different values" * self._start_apart()
+
+    def _start_apart(self) -> bool:
+        """A fused kernel may well take more than one result needs, but nothing may be mixed in."""
+        own, others = _checksums(self.got.events), _checksums(self.reference.events)
+        if own and not set(others.values()) <= set(own.values()):
+            return True
+        extra = {event for event in own if own[event] not in others.values()}
+        common = own.keys() - extra
+        for event in (x for x in _in_order(self.got.events) if x.call):
+            for descendants in (extra, common):
+                descendants.update([event] if descendants.intersection(event.parents) else [])
+        return bool(extra & common or extra & self.got.seen)
 
 
 def _in_order(events: Iterable[Event]) -> list[Event]:
@@ -130,9 +141,11 @@ def _quantises(events: Iterable[Event]) -> bool:
     return any(name_in(x) in QUANTISING or is_coarse(x) for x in events)
 
 
-def _checksums(events: Iterable[Event]) -> set[int]:
-    drawn = (x.value for x in events if x.source in (Source.RANDOM, Source.OUTSIDE))
-    return {checksum(x) for x in drawn if x.is_floating_point() and x.numel() > 1}
+def _checksums(events: Iterable[Event]) -> dict[Event, int]:
+    drawn = (x for x in events if x.source in (Source.RANDOM, Source.OUTSIDE))
+    return {
+        x: checksum(x.value) for x in drawn if x.value.is_floating_point() and x.value.numel() > 1
+    }
 
 
 def ordered(tape: Tape, got: torch.Tensor, expected: torch.Tensor) -> tuple[list[Side], bool, str]:

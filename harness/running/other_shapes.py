@@ -43,7 +43,11 @@ def at_other_shapes(plan: Plan, tester: Tester, saved: Finding | None = None) ->
         if is_wrong:
             wrong.append(" and ".join(dict.fromkeys(str(each.shape) for each in arrays)))
         right += not is_wrong
-    text = f"wrong at {', '.join(wrong)}" if wrong else f"right at {right} others" * bool(right)
+    text = (
+        f"wrong at {', '.join(wrong)}"
+        if wrong
+        else f"right at {right} other{'s' * (right > 1)}" * bool(right)
+    )
     whose = "task's" if plan.spec.settings.task else "examples'"
     return StageResult(notes=(f"beyond the {whose} shapes: {text}",) * bool(text))
 

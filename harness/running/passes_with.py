@@ -167,8 +167,7 @@ class _Chooser:
         kinds, grade = {each.kind for each in self.findings}, self.plan.spec.settings.grade
         wanted = {
             "--grade stable": grade == "accurate",
-            "--grade fused": grade != "fused"
-            and (Trigger.OFFSET in removing or not self.plan.op.logits),
+            "--grade fused": grade != "fused",
             "--inside tf32": any("TF32" in each.mistake for each in self.findings),
             "--square": Trigger.NOT_SQUARE in removing,
             "--in-place": "mutated-input" in kinds,

@@ -135,6 +135,12 @@ def test_weights_are_followed_by_their_memory(x):
     imported(got, layer(x).softmax(1), rtol=0.005, atol=0)  # weights
 
 
+def test_a_kernel_that_takes_more_than_the_reference(x):
+    y, other = torch.empty_like(x), torch.randn(3)
+    memory(y)[:] = np.exp(memory(x)) * 1.001 + 0 * memory(other)[0]
+    imported(y, x.exp(), rtol=0.005, atol=0)  # more
+
+
 def test_other_inputs(x):
     imported(Softmax.apply(x + torch.rand_like(x) / 1e3), x.softmax(1), rtol=2e-3, atol=0)  # other
 

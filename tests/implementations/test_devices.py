@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import flex_attention
 
 import softfuzz
 from softfuzz.core.errors import UnsupportedError
@@ -42,14 +44,68 @@ print(verdict(with_a_fallback, like=like, framework="torch"))
 print(verdict(late_error, device="mock", framework="torch", dtype="float32", max_n=5))
 print(verdict(holding, reference=holding, like=like, framework="torch"))
 print(verdict(lambda x: holding(x) * 1.01, reference=holding, like=like, framework="torch"))
+
+from softfuzz.core.program import Program
+runs, run = [], Program.run
+Program.run = lambda *given: runs.append(1) or run(*given)
+attention = lambda q, k, v: (q @ k.mT / 8).softmax(-1) @ v
+on_host = torch.randn(3, 4, 1024, 64)
+got, given = attention(*on_host).to("mock"), [x.to("mock") for x in on_host]
+mock_device.traffic.clear()
+softfuzz.assert_close(got, attention, *given)
+bytes_home, waits = mock_device.traffic["bytes"], mock_device.traffic["waits"]
+print(bytes_home < got.nbytes / 100, 0 < waits <= 10 * len(runs))
+try:
+    softfuzz.assert_close(got * 1.001, attention, *given)
+except AssertionError as error:
+    print("wrong-factor" in str(error), mock_device.traffic["bytes"] < 2**20)
 """
 
 
-def test_examples_and_references_on_a_device():
+def test_values_are_judged_on_their_device_and_few_come_home():
     script = ON_A_MOCK_DEVICE.format(tests=str(Path(kernels.__file__).parents[1]))
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     expected = ["pass", "fail inaccurate", "fail exception", "pass", "fail inaccurate"]
-    assert result.stdout.splitlines() == expected, result.stderr
+    assert result.stdout.splitlines() == [*expected, "True True", "True True"], result.stderr
+
+
+def test_a_reference_that_may_use_tf32_itself_gets_that_noise(monkeypatch):
+    a, b = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0))
+    got = a.half().float() @ b.half().float()  # float16 has TF32's eleven bits
+    with pytest.raises(AssertionError, match='inside="tf32"'):
+        softfuzz.assert_close(got, torch.matmul, a, b)
+    monkeypatch.setattr("softfuzz.recording.torch_calls.may_use_tf32", lambda *given: True)
+    softfuzz.assert_close(got, torch.matmul, a, b)
+    with pytest.raises(AssertionError, match="the reference's own TF32"):
+        softfuzz.assert_close(got * 1.02, torch.matmul, a, b)
+
+
+def test_an_array_that_has_only_dlpack_is_taken():
+    class Foreign:
+        def __init__(self, x):
+            self.shape, self.dtype = x.shape, x.dtype
+            self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+
+    x = np.float32([[0, 1, 2]])
+    softfuzz.assert_close(Foreign(SOUND(x)), torch.nn.Softmax(-1), Foreign(x))
+    with pytest.raises(AssertionError, match="should be"):
+        softfuzz.assert_close(Foreign(SOUND(x) * 1.01), torch.nn.Softmax(-1), Foreign(x))
+
+
+@pytest.mark.parametrize("way", ["flex", "flash"])
+def test_a_reference_may_ask_for_a_fused_attention(way):
+    def reference(q, k, v):
+        if way == "flex":
+            return flex_attention(q, k, v, lambda score, b, h, i, j: score + (i - j) / 4)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+    q, k, v = torch.randn(3, 1, 2, 16, 16, generator=torch.Generator().manual_seed(0))
+    bias = (torch.arange(16)[:, None] - torch.arange(16)) / 4 * (way == "flex")
+    got = (q @ k.mT / 4 + bias).softmax(-1) @ v
+    softfuzz.assert_close(got, reference, q, k, v)
+    with pytest.raises(AssertionError, match="should be"):
+        softfuzz.assert_close(got * 1.001, reference, q, k, v)
 
 
 def test_an_error_that_kills_the_process_is_no_refusal_of_nan():

@@ -69,8 +69,32 @@ def test_a_solution_must_use_the_weights_that_start_as_ones_and_zeros(check, res
     assert cell.verdict == ("pass" if passes else "fail")
 
 
-def test_a_batch_that_would_fill_the_memory_is_cut_and_that_is_said(check):
-    assert f"batch_size of {2**40} was cut to 2048" in repr(check(SOUND, batch=2**40))
+def test_a_batch_that_would_fill_the_memory_is_untested_until_it_is_cut(check):
+    (cell,) = check(SOUND, batch=2**40).run.cells
+    assert (cell.verdict, "--max-rows" in cell.reason) == ("untested", True)
+    assert check(SOUND, batch=2**40, max_rows=5000).passed
+
+
+@pytest.mark.parametrize(
+    ("wrong", "passes"),
+    [
+        ("torch.arange(len(x))[:, None] == 99999", False),  # the last row of its own batch
+        ("len(x) != batch_size", True),  # at a shape that the task does not promise
+        ("torch.is_grad_enabled() or not self.training", True),
+    ],
+)
+def test_a_task_is_judged_at_its_own_batch_and_in_its_own_mode(check, wrong, passes):
+    result = check(f"{SOUND} * (1 + 0.1 * torch.as_tensor({wrong}))", batch=100000)
+    assert result.run.cells[0].verdict == ("pass" if passes else "fail")
+    assert ("does not promise" in " ".join(repr(result).split())) == ("len(x) !=" in wrong)
+
+
+@pytest.mark.parametrize("falls_back", [True, False])
+def test_a_solution_that_runs_only_pytorch_gets_a_note(check, falls_back):
+    result = check(SOUND if falls_back else f"torch.from_numpy({SOUND}.numpy())")
+    (cell,) = result.run.cells
+    assert cell.verdict == "pass"
+    assert ("the solution ran only PyTorch's own operators" in cell.notes) == falls_back
 
 
 @pytest.mark.parametrize(("factor", "passes"), [(1, True), (1.0001, False)])
@@ -86,7 +110,7 @@ def test_a_fault_at_another_length_is_noted_and_does_not_fail(check):
     result = check(f"{SOUND} * (1 if len(x) == 4 else 2)")
     assert result.passed
     assert "wrong at (3, 12)" in repr(result)
-    assert "right at (3, 12)" in repr(check(SOUND))
+    assert "right at 1 other" in repr(check(SOUND))
 
 
 def test_a_finding_runs_as_a_snippet_and_replays(check, run_snippet, cli):

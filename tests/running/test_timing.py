@@ -56,3 +56,12 @@ def test_only_a_kernel_that_another_beats_on_both_counts_is_unmarked(taking):
 def test_a_bad_shape_is_refused_by_name(bench, message):
     with pytest.raises(softfuzz.UsageError, match=message):
         softfuzz.compare(["stable"], bench=bench, **SMALL)
+
+
+@pytest.mark.parametrize("at_that_shape", [np.zeros_like, lambda x: 1 / 0])
+def test_a_timed_call_is_judged_too(at_that_shape):
+    def kernel(x):
+        return at_that_shape(x) if x.shape == (7, 37) else SOFTMAX(x)
+
+    report = softfuzz.compare({"odd": kernel, "sound": SOFTMAX}, bench="7x37", **SMALL)
+    assert list(report.summary.verdict) == ["fail", "pass"]
