@@ -1,8 +1,9 @@
 """Measure how often the diagnosis names the right step or cause of a reported kind of fault.
 
-python benchmarks/blame.py [sound] [PATTERN]
+python benchmarks/blame.py [tiled] [sound] [PATTERN]
 
-With `sound`, each kernel runs without its fault, and has to pass.
+With `sound`, each kernel runs without its fault, and has to pass. With `tiled`, the faults are
+those of tiled kernels against a reference.
 """
 
 import re
@@ -13,7 +14,7 @@ from pathlib import Path
 import softfuzz
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from zoo.reported_faults import FAULTS
+from zoo import reported_faults, tiled_faults
 
 
 def grade(fault, findings):
@@ -27,8 +28,9 @@ def grade(fault, findings):
 
 def main(arguments):
     sound, counts = "sound" in arguments, Counter()
-    pattern = "".join(each for each in arguments if each != "sound")
-    for fault in (each for each in FAULTS if re.search(pattern, each.name)):
+    pattern = "".join(each for each in arguments if each not in ("sound", "tiled"))
+    faults = (tiled_faults if "tiled" in arguments else reported_faults).FAULTS
+    for fault in (each for each in faults if re.search(pattern, each.name)):
         like = {"like": fault.options["like"]()} if "like" in fault.options else {}
         kernel = fault.make("" if sound else fault.name)
         result = softfuzz.check(kernel, dtype="float32", **fault.options | like)

@@ -193,10 +193,10 @@ class Triage:
         """Whether it may well be the fault of an earlier finding."""
         earlier, space = [each for each, _ in self.found], self.scope.space
         causes = [each.cause for each in earlier]
-        if found.kind not in VALUE_KINDS:
-            return any((each.kind, each.cause) == (found.kind, found.cause) for each in earlier)
         if found.cause and found.cause in causes:
             return True
+        if found.kind not in VALUE_KINDS:
+            return any((each.kind, each.cause) == (found.kind, found.cause) for each in earlier)
         test = predicts if found.cause in STRUCTURAL else would_fail
         if any(test(space, each, trial) for each in self.suspects):
             return True

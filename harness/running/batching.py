@@ -39,41 +39,40 @@ class Items:
         return Items([x[items] if own else x for x, own in pairs], self.batched)
 
 
-def independent_items(plan: Plan, space: Space, n: int) -> Items | None:
+def independent_items(plan: Plan, space: Space, n: int, most: int = ITEMS) -> Items | None:
     """Ordinary values, in rows of about that length. None if its items depend on each other."""
     op, rng = space.op, np.random.default_rng(plan.spec.settings.seed)
     if op.lengths:
-        return _of_examples(plan, space)
+        return _of_examples(plan, space, most)
     (axes, *_) = op.signature.returns.values()
     outputs_lead = all(each[:1] == axes[:1] for each in op.signature.returns.values())
     if not axes or axes[0] not in LEADING or not outputs_lead or op.rows_interact or not space.axis:
         return None
     case = ordinary_case(
-        space, (ITEMS, 2, 33, min(n, 257)) if axes[0] == "batch" else (ITEMS, n), rng
+        space, (ITEMS, 2, 33, min(n, 257)) if axes[0] == "batch" else (most, n), rng
     )
     arrays = [folded(x, space.axis, op.shape) for x in case.arguments]
     return Items(arrays, tuple(role.axes[:1] == axes[:1] for role in op.roles.values()))
 
 
-def _of_examples(plan: Plan, space: Space) -> Items | None:
+def _of_examples(plan: Plan, space: Space, most: int) -> Items | None:
     """Whether items are independent shows in the reference's true values."""
     op, first = space.op, [axes[:1] for axes in space.op.signature.returns.values()]
     if not all(first) or (op.inputs.is_large and op.forward):
         return None
     count = op.lengths[first[0][0]]
-    if op.inputs.is_large or not any(role.free for role in op.roles.values()):
-        arrays = op.inputs.examples
-    else:
-        arrays = ordinary_case(space, (), np.random.default_rng(plan.spec.settings.seed)).arguments
-    batched = tuple(tuple(x.shape[:1]) == (count,) for x in arrays)
+    rng, draws = np.random.default_rng(plan.spec.settings.seed), [op.inputs.examples]
+    if not op.inputs.is_large and any(role.free for role in op.roles.values()):
+        draws = [ordinary_case(space, (), rng).arguments for _ in range(0, most, count)]
+    batched = tuple(tuple(x.shape[:1]) == (count,) for x in draws[0])
     # A weight may happen to be as long as the batch, so the later arguments are tried as shared.
     for last in reversed([at for at, own in enumerate(batched) if own]):
         chosen = tuple(own and at <= last for at, own in enumerate(batched))
-        items = Items(
-            [as_array(x[:ITEMS] if own else x) for x, own in zip(arrays, chosen, strict=True)],
-            chosen,
-        )
-        if _are_independent(plan, items):
+        arrays = [
+            np.concatenate([as_array(x[:most]) for x in each])[:most] if own else as_array(each[0])
+            for own, *each in zip(chosen, *draws, strict=True)
+        ]
+        if _are_independent(plan, items := Items(arrays, chosen)):
             return items
     return None
 

@@ -13,11 +13,12 @@ from ..implementations.kernel import LocalKernel, Outcome
 from ..reports.causes import remedy
 from ..reports.snippets import with_snippet
 from ..search.tester import Tester
-from .batching import DEPENDENT, Items, first_mismatch, independent_items
+from .batching import DEPENDENT, ITEMS, Items, first_mismatch, independent_items
 from .job import Plan
 from .stages import StageResult
 
 LENGTHS = (127, 1024, 32000)  # of rows, by which a kernel may choose how to split them
+MANY_ITEMS = 31  # since another order of a sum often gives the same bits
 TALLEST, MOST_VALUES = 2**11 + 1, 2**25  # in a batch
 _SNIPPET = """\
 def kernel(*arrays, on_arrays=kernel):  # the most by which item {item} differs in a batch of {size}
@@ -47,13 +48,14 @@ def invariant(plan: Plan, tester: Tester, saved: Finding | None = None) -> Stage
     if not plan.spec.settings.invariant:
         return StageResult()
     space, tallest = tester.space, 0
+    count = ITEMS if space.op.inputs.costly else MANY_ITEMS
     for n in dict.fromkeys(map(space.n.nearest, LENGTHS[: 1 if space.op.lengths else None])):
-        if not (items := independent_items(plan, space, n)):
+        if not (items := independent_items(plan, space, n, count)):
             if space.op.forward:  # its forward op has answered for it
                 return StageResult(notes=(f"its invariance was not tried, as {DEPENDENT}",))
             return StageResult(doubt=f"--invariant can't be tested, as {DEPENDENT}")
         each = sum(x[0].size for x, own in zip(items.arrays, items.batched, strict=True) if own)
-        work = max(each, space.op.inputs.cost // items.count)
+        work = max(each, space.op.inputs.cost // min(items.count, ITEMS))
         most = min(
             space.rows.most, TALLEST, max(9, MOST_VALUES // work // (32 if space.quick else 1))
         )
