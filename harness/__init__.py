@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .reports.report import Report as Report
     from .scanning.scan import scan as scan
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _HOMES = {
     "Finding": "core.records",

@@ -5,10 +5,9 @@ import textwrap
 from collections.abc import Iterator
 
 from ..core.records import Cell, Finding, Run
-from .finding_lines import REAL
+from .finding_lines import REAL as WITHIN
 from .text import number
 
-WITHIN = REAL
 UNANSWERED = ("crash", "timeout", "exception", "wrong-output")  # kinds with no value to measure
 LONGEST_INPUT = 44  # characters; the finding itself has all of it
 
@@ -76,7 +75,7 @@ def pace(cell: Cell) -> tuple[str, str]:
 
 
 def legend(run: Run) -> str:
-    text = f"The realistic error is the largest absolute one for logits {REAL}."
+    text = f"The realistic error is the largest absolute one for logits {WITHIN}."
     shapes = dict.fromkeys(cell.timing.shape for cell in run.cells if cell.timing)
     if not shapes:
         return text

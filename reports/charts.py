@@ -46,7 +46,7 @@ class Series:
     dots: list[Point] = field(default_factory=list)
     crosses: list[Point] = field(default_factory=list)  # NaN or an infinity
     marks: list[tuple[float, str]] = field(default_factory=list)  # labelled vertical lines
-    point: Point | None = None  # a large dot, with the series' name
+    point: Point | None = None  # a large dot
     filled: bool = False
 
 

@@ -11,7 +11,7 @@ from ..core.records import REALISTIC, Cell, Finding
 from .interface import COMMAND_LINE, Interface
 from .text import number, printable, wrapped
 
-REAL = f"between -{REALISTIC:g} and {REALISTIC:g}"
+REAL = f"within ±{REALISTIC:g}"
 LABEL_WIDTH = 16
 # What a user promises, or allows, with each option that `passes_with` may hold.
 _MEANINGS = {
@@ -54,13 +54,12 @@ def parts(
     """The paragraphs under a finding's first line, by their labels."""
     last = finding is cell.findings[-1]
     cause = finding.cause and f"{finding.cause}. {finding.mistake}"
-    unknown = finding.repeatable and not finding.remedy
     found = {
         "on input": _input(finding),
-        "who meets it": [" ".join(_reach(finding))],
-        "likely cause": [cause or "none that softfuzz knows of fits its results." * unknown],
+        "who meets it": [" ".join(_reach(finding, not cell.op.startswith(("reference", "task"))))],
+        "likely cause": [cause or ""],
         "to fix it": [interface.spelled(finding.remedy)],
-        "to accept it": [*map(interface.spelled, _accepting(cell.passes_with))] * last,
+        "to accept it": [interface.spelled(_accepting(cell.passes_with))] if last else [],
     }
     return {label: texts for label, texts in found.items() if any(texts)}
 
@@ -79,42 +78,37 @@ def _input(finding: Finding) -> list[str]:
     return [*lines, " ".join(note for note, applies in notes.items() if applies)]
 
 
-def _reach(finding: Finding) -> list[str]:
+def _reach(finding: Finding, of_logits: bool) -> list[str]:
     """Whether ordinary inputs meet it, where it starts, and what takes it away."""
-    error, sentences = finding.realistic_error, []
-    worst = error and f"the largest absolute error seen was {number(error, 2)}"
-    worst = "a result is NaN or infinite" if error == math.inf else worst
+    error, sentences, triggers = finding.realistic_error, [], finding.triggers
     if finding.ordinary:
         sentences.append("Everyone: it fails on ordinary random inputs too.")
     elif finding.realistic and finding.position:
-        start = "Ordinary random inputs pass, but it" if finding.ordinary is False else "It"
-        sentences.append(f"{start} fails on values {REAL}, which real models give.")
-        sentences += [f"There, {worst}."] * bool(worst)
+        start = "Real models may: logits" if of_logits else "Values"
+        harm = f", for errors of up to {number(error, 2)}" if 0 < (error or 0) < math.inf else ""
+        sentences.append(f"{start} {REAL} are enough{harm}.")
     elif error is not None:
-        sentences.append(f"This input is extreme. On values {REAL}, as in real models, it passed.")
-    if onset := finding.magnitude_onset:
-        sentences.append(
-            f"Scaled down, this input fails until its logits are under about {number(onset, 3)} "
-            "in size."
-        )
+        sentences.append(f"Only extreme inputs: values {REAL} pass.")
+    if finding.magnitude_onset:
+        sentences.append(f"It starts at logits of about {number(finding.magnitude_onset, 3)}.")
     if finding.onset:
-        sentences.append(f"It starts at rows of {finding.onset}; rows of {finding.onset - 1} pass.")
+        sentences.append(f"It starts at rows of {finding.onset}.")
+        triggers = tuple(each for each in triggers if each != "the row is shorter")
     if finding.longest:
         sentences.append(f"It fails only on rows of up to {finding.longest}.")
-    if finding.triggers:
-        sentences.append(f"It goes away when {', or when '.join(finding.triggers)}.")
+    if triggers:
+        sentences.append(f"It goes away when {', or when '.join(triggers)}.")
     if finding.change:
         sentences.append(f"When the baseline was recorded, {finding.change}.")
     return sentences
 
 
-def _accepting(options: str) -> list[str]:
+def _accepting(options: str) -> str:
     if not options:
-        return []
+        return ""
     meanings = []
     for option in (f"--{each.strip()}" for each in options.split("--")[1:]):
         flag, _, value = option.partition(" ")
         meaning = _MEANINGS.get(option) or _MEANINGS.get(flag, "that other function is meant")
         meanings.append(meaning.format(value))
-    start = "This fixes nothing, and only asks less of the kernel."
-    return [f"{start} If {' and '.join(meanings)}, the check", f"passes with: {options}"]
+    return f"It passes with: {options} ({'; '.join(meanings)})"

@@ -36,8 +36,8 @@ def verdict_line(cell: Cell) -> str:
     steps = f", and it works in {cell.inside}" if half else ""
     reasons = "rounding and its stated accuracy" if cell.settings.accuracy else "rounding"
     return (
-        f"PASS  {title(cell)}: {statistics.elements:,} values; the worst error is {used} of what "
-        f"{reasons} can explain{steps}"
+        f"PASS  {title(cell)}: {statistics.elements:,} values; the worst error is at most {used} "
+        f"of what {reasons} can explain{steps}"
     )
 
 

@@ -72,7 +72,11 @@ def test_pytest_reads_the_projects_table_and_gives_the_command_that_accepts(pyte
         '{"format": "softfuzz baseline", "format_version": 2, "faults": []}'
     )
     command = "pytest test_kernel.py::test_k --softfuzz-update-baseline"
-    lines = ["E *new since the baseline*float32*", "E *passes with: max_abs=70", f"E *: {command}"]
+    lines = [
+        "E *new since the baseline*float32*",
+        "E *passes with: max_abs=70 *",
+        f"E *: {command}",
+    ]
     pytester.runpytest_subprocess().stdout.fnmatch_lines(lines)
     pytester.runpytest_subprocess(*command.split()[1:]).assert_outcomes(passed=1)
     pytester.runpytest_subprocess().assert_outcomes(passed=1)

@@ -12,11 +12,11 @@ from ..core.origins import Origin
 from ..recording.operators import Origins, instances, mapped
 from ..recording.storages import Place
 
-Call = tuple[Any, Any, Any]  # an operator, its arguments and its keywords
+OperatorCall = tuple[Any, Any, Any]  # an operator, its arguments and its keywords
 _serials = itertools.count()
 
 
-class Source(enum.Enum):
+class EventKind(enum.Enum):
     OPERATOR = enum.auto()  # one of PyTorch's, which can be called again
     EMPTY = enum.auto()  # likewise, but it leaves its result unwritten
     RANDOM = enum.auto()
@@ -30,7 +30,7 @@ class Block:
     """A storage. Its `root` covers all of it, and each view has the call that returned it."""
 
     root: Place
-    views: dict[Place, tuple[Call, int] | None] = field(default_factory=dict)
+    views: dict[Place, tuple[OperatorCall, int] | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ class Use:
 class Event:
     """One write to some blocks. Its parents are the last writes to the blocks that it read."""
 
-    source: Source
+    source: EventKind
     parents: Sequence["Event"]
     results: Sequence[Use]
-    call: Call | None = None
+    call: OperatorCall | None = None
     origin: Origin = field(default_factory=Origin)
     value: Any = None  # if it has no call: its block's root, as it left that
     serial: int = field(default_factory=_serials.__next__)

@@ -9,7 +9,7 @@ import torch
 from ..core.dtypes import FORMATS, USUAL_DTYPES, Format
 from ..recording.operators import name_of
 from ..recording.restoring import as_found
-from .history import Block, Event, Replay, Source, Use, ancestry
+from .history import Block, Event, EventKind, Replay, Use, ancestry
 from .tape import Tape, checksum
 
 COPIES = ("clone", "_to_copy", "copy", "to", "contiguous", "type_as", "detach")
@@ -27,18 +27,20 @@ class Side:
 
     def kernels(self, other: "Side") -> list[Event]:
         """A kernel that both sides depend on has only made their inputs."""
-        return [x for x in self.seen - other.events if x.source is Source.KERNEL]
+        return [x for x in self.seen - other.events if x.source is EventKind.KERNEL]
 
     def is_literal(self, other: "Side") -> bool:
         """Nothing that the test has computed or drawn is in it."""
         sources = {x.source for x in self.events if not x.call}
-        is_given = sources <= {Source.LITERAL, Source.OUTSIDE} and not self.events & other.events
+        is_given = (
+            sources <= {EventKind.LITERAL, EventKind.OUTSIDE} and not self.events & other.events
+        )
         return is_given and not any(map(computes, self.events))
 
     def format(self, other: "Side") -> Format:
         """The narrowest that it holds, or that its own steps and kernels have met."""
         own = self.events - other.events
-        given = (x for event in own if event.source is Source.KERNEL for x in event.parents)
+        given = (x for event in own if event.source is EventKind.KERNEL for x in event.parents)
         dtypes = {self.value.dtype} | {y.place.dtype for x in (*own, *given) for y in x.results}
         formats = (FORMATS[name] for name in USUAL_DTYPES if getattr(torch, name) in dtypes)
         return min(formats, key=lambda each: each.precision, default=FORMATS["float32"])
@@ -53,7 +55,7 @@ def computes(event: Event) -> bool:
 
 
 @dataclass(frozen=True)
-class Pair:
+class Sides:
     got: Side
     reference: Side
 
@@ -142,7 +144,7 @@ def _quantises(events: Iterable[Event]) -> bool:
 
 
 def _checksums(events: Iterable[Event]) -> dict[Event, int]:
-    drawn = (x for x in events if x.source in (Source.RANDOM, Source.OUTSIDE))
+    drawn = (x for x in events if x.source in (EventKind.RANDOM, EventKind.OUTSIDE))
     return {
         x: checksum(x.value) for x in drawn if x.value.is_floating_point() and x.value.numel() > 1
     }

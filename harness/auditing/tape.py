@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..core.arrays import share_memory
 from ..recording.operators import (
     OWN_NAMESPACES,
     Mode,
@@ -20,14 +21,14 @@ from ..recording.operators import (
     with_tensors,
 )
 from ..recording.storages import Place, Storages, is_whole, whole_of
-from .history import Block, Event, Source, Use
+from .history import Block, Event, EventKind, Use
 
 MOST_EVENTS, MOST_HELD = 100_000, 2**32  # and bytes. A test that needs more is not followed.
 OVERWRITES = ("copy", "fill", "zero")
 
 
 @dataclass
-class State:
+class StorageState:
     """Of a storage that is alive."""
 
     block: Block
@@ -49,7 +50,7 @@ class Tape(Mode):
         """If it `poisons`, an empty array of floats is all NaN."""
         super().__init__()
         self.poisons, self.paused, self.gave_up = poisons, False, ""
-        self._states = Storages(lambda x: self._leaf(x, Source.OUTSIDE, ()))
+        self._states = Storages(lambda x: self._leaf(x, EventKind.OUTSIDE, ()))
         self._origins = Origins(Tape.__init__.__code__)
         self._launch: list[Event] = []  # since the last operator
         self._last_launch: list[Event] = []
@@ -74,7 +75,7 @@ class Tape(Mode):
         if self._events > MOST_EVENTS or self._held > MOST_HELD:
             self.gave_up = "the test is too long to follow"
         if self.gave_up:
-            self._states = Storages(lambda x: self._leaf(x, Source.OUTSIDE, ()))
+            self._states = Storages(lambda x: self._leaf(x, EventKind.OUTSIDE, ()))
 
     def called(self, operator: Any, args: Any, kwargs: Any) -> Any:
         if self.paused or self.gave_up:
@@ -107,12 +108,12 @@ class Tape(Mode):
                 self._note_a_literal(result)
             elif self.gave_up or not results or not all(map(is_plain, results)):
                 pass
-            elif not changed and read and _share_memory(results[0], read[0]):
+            elif not changed and read and share_memory(results[0], read[0]):
                 self._note_views((operator, *call), read[0], results)
             else:
                 parents = [self.last_write(x) for x in read] if operator.is_view else parents
                 event = Event(
-                    Source.OPERATOR, parents, [], (operator, *call), self._origins.current()
+                    EventKind.OPERATOR, parents, [], (operator, *call), self._origins.current()
                 )
                 self._note(event, results, read, is_random(operator, args, kwargs))
         return result
@@ -122,14 +123,14 @@ class Tape(Mode):
     ) -> None:
         assert event.call
         is_empty = "empty" in name_of(event.call[0])
-        event.source = Source.EMPTY if is_empty else event.source
+        event.source = EventKind.EMPTY if is_empty else event.source
         for y in results:
             if random:
-                self._states[y] = self._leaf(y, Source.RANDOM, ())
+                self._states[y] = self._leaf(y, EventKind.RANDOM, ())
             elif any(y is x for x in read):
                 self._states[y].last = event
             else:
-                self._states[y] = State(Block(_root_of(y)), event)
+                self._states[y] = StorageState(Block(_root_of(y)), event)
             if is_empty and self.poisons and y.is_floating_point():
                 whole_of(y).view(torch.uint8).fill_(0xFF)
         event.results = [self.use(y) for y in results]
@@ -148,7 +149,7 @@ class Tape(Mode):
     def _note_a_literal(self, x: torch.Tensor) -> None:
         """NumPy's memory, after tensors were lent out, holds some other code's result."""
         is_a_result = self._last_launch and not x.untyped_storage().resizable()
-        source = Source.KERNEL if is_a_result else Source.LITERAL
+        source = EventKind.KERNEL if is_a_result else EventKind.LITERAL
         self._states[x] = self._leaf(x, source, self._last_launch if is_a_result else ())
 
     def use(self, x: torch.Tensor) -> Use:
@@ -157,12 +158,12 @@ class Tape(Mode):
     def last_write(self, x: torch.Tensor, is_target: bool = False) -> Event:
         """If PyTorch has not written what it now reads, a kernel has."""
         state = self._states[x]
-        by_a_kernel = state.last.source is Source.EMPTY and not is_target
+        by_a_kernel = state.last.source is EventKind.EMPTY and not is_target
         if state.launch is not None:
             by_a_kernel = state.checksum is None or state.checksum != checksum(x)
         if by_a_kernel:
             origin = state.last.origin
-            state = self._states[x] = self._leaf(x, Source.KERNEL, state.launch or [state.last])
+            state = self._states[x] = self._leaf(x, EventKind.KERNEL, state.launch or [state.last])
             state.last.origin = origin
         state.launch = None
         return state.last
@@ -178,7 +179,7 @@ class Tape(Mode):
             state, self._last_launch = self._states[x], self._launch
             self._keep_held_values(state)
             state.launch = self._launch
-            state.checksum = None if state.last.source is Source.EMPTY else checksum(x)
+            state.checksum = None if state.last.source is EventKind.EMPTY else checksum(x)
 
     def as_a_kernel(self, call: Any, tensors: Sequence[torch.Tensor]) -> Any:
         for x in tensors:
@@ -192,19 +193,19 @@ class Tape(Mode):
             for y in filter(
                 is_plain, () if was_paused or self.gave_up else instances(torch.Tensor, result)
             ):
-                if not any(is_plain(x) and _share_memory(x, y) for x in tensors):
-                    self._states[y] = self._leaf(y, Source.KERNEL, self._launch)
+                if not any(is_plain(x) and share_memory(x, y) for x in tensors):
+                    self._states[y] = self._leaf(y, EventKind.KERNEL, self._launch)
         return result
 
-    def _leaf(self, x: torch.Tensor, source: Source, parents: Sequence[Event]) -> State:
+    def _leaf(self, x: torch.Tensor, source: EventKind, parents: Sequence[Event]) -> StorageState:
         """Its values are copied only if something is about to change them."""
         block = Block(root := _root_of(x))
         value = x.data.as_strided(root.shape, root.strides, 0)
-        self._held += value.nbytes * (source is not Source.OUTSIDE)
+        self._held += value.nbytes * (source is not EventKind.OUTSIDE)
         event = Event(source, list(parents), [Use(block, root, x.device)], value=value)
-        return State(block, event, is_held=True)
+        return StorageState(block, event, is_held=True)
 
-    def _keep_held_values(self, state: State) -> None:
+    def _keep_held_values(self, state: StorageState) -> None:
         if state.is_held:
             state.last.value, state.is_held = state.last.value.clone(), False
 
@@ -221,10 +222,6 @@ def _blank(x: torch.Tensor) -> Use:
     return Use(None, Place.of(x), x.device)
 
 
-def _share_memory(x: torch.Tensor, y: torch.Tensor) -> bool:
-    return bool(x.untyped_storage()._cdata == y.untyped_storage()._cdata)
-
-
 def _is_idle(name: str, args: Any) -> bool:
     is_a_copy = name == "copy" and isinstance(args[1], torch.Tensor)
-    return is_a_copy and _share_memory(*args[:2]) and Place.of(args[0]) == Place.of(args[1])
+    return is_a_copy and share_memory(*args[:2]) and Place.of(args[0]) == Place.of(args[1])

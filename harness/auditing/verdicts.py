@@ -21,8 +21,8 @@ from ..judging.pairing import Output
 from ..recording.restoring import as_found
 from ..recording.torch_recorder import record
 from ..running.on_device import MOST_ON_A_CPU, MOST_ON_A_GPU, sample
-from .history import Source
-from .sides import Pair, Side
+from .history import EventKind
+from .sides import Side, Sides
 
 SCHEDULE = replace(ONE_TEST, fewest_runs=4)  # which the tolerances come from
 TRULY_ZERO = "its true values are all 0"
@@ -68,7 +68,7 @@ def _rounded_up(value: float) -> float:
     return next(x for x in (float(f"{digit}e{power}") for digit in (1, 2, 5, 10)) if x >= value)
 
 
-def judged(row: AuditRow, pair: Pair, format: Format, settings: Settings) -> AuditRow:
+def judged(row: AuditRow, pair: Sides, format: Format, settings: Settings) -> AuditRow:
     reference, arguments = pair.function()
     got, expected = pair.got.value.to(pair.reference.value.device), pair.reference.value
     _, program = record(reference, arguments)
@@ -128,7 +128,7 @@ def unwritten_array(side: Side, other: torch.Tensor) -> str:
     empties = [
         x
         for x in side.events
-        if x.source is Source.EMPTY and x.results[0].place.dtype.is_floating_point
+        if x.source is EventKind.EMPTY and x.results[0].place.dtype.is_floating_point
     ]
     if not lost.any() or not empties or not (is_poison or (lost & ~other.isnan()).any()):
         return ""
@@ -140,7 +140,7 @@ def verdict_on(row: AuditRow, sides: list[Side], settings: Settings, poisoned: b
     for got, reference in () if row.reason else (sides, sides[::-1]):
         try:
             if not reference.kernels(got):
-                row = judged(row, Pair(got, reference), FORMATS[row.dtype], settings)
+                row = judged(row, Sides(got, reference), FORMATS[row.dtype], settings)
                 break
         except NoReferenceError:  # C++ code may write into an array of zeros
             continue

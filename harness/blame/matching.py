@@ -12,7 +12,7 @@ from ..core.dtypes import Array, Format
 from .changes import scaled
 from .fitting import least_squares, mildest
 from .observation import Observation, Suspect
-from .suspects import Clues, Family, Lineup, Place
+from .suspects import ChangePoint, Clues, Family, Lineup
 
 # The shares of a kernel's error that an exact and a close prediction may leave.
 EXACT_SHARE, CLOSE_SHARE = 0.02, 0.25
@@ -148,7 +148,7 @@ def _bounded(lineup: Lineup, family: Family) -> list[Suspect]:
     return [family.suspect(c) for c in likely if low <= c <= high]
 
 
-def _scaled(place: Place, seen: Observation, format: Format) -> Suspect | None:
+def _scaled(place: ChangePoint, seen: Observation, format: Format) -> Suspect | None:
     def misses(factor: float) -> Array:
         predicted = seen.predicted(place.suspect(scaled(factor)), stored=False)
         return np.asarray(np.nan_to_num((predicted - seen.got) / seen.budget, posinf=0, neginf=0))

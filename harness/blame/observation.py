@@ -19,7 +19,7 @@ COMPARING = 4  # steps that it takes to compare a prediction
 _OWN_FILES = os.path.dirname(os.path.dirname(__file__))
 
 
-class Site(NamedTuple):
+class StepName(NamedTuple):
     """Names a step in the programs of all inputs. A loop's turns share one site."""
 
     origin: Origin
@@ -52,12 +52,14 @@ class Suspect:
 
     cause: str
     mistake: str  # completes "as if"
-    sites: frozenset[Site]
+    sites: frozenset[StepName]
     evaluate: Evaluate  # of the steps at those sites. An argument is its own operand.
-    site: Site | None = None  # the one to show
+    site: StepName | None = None  # the one to show
     # The share of the probes on which it may predict just the size of an error, as for rounding.
     noise: float = 0.0
-    misread: tuple[int, Site] | None = None  # an operand's number, and what is read in its place
+    misread: tuple[int, StepName] | None = (
+        None  # an operand's number, and what is read in its place
+    )
     has_softmax: bool = True  # the program has
 
     def in_words(self) -> dict[str, Any]:
@@ -90,15 +92,15 @@ class Observation:
     work: int = 0  # the values that its predictions have computed
 
     @cached_property
-    def sites(self) -> dict[Step, Site]:
+    def sites(self) -> dict[Step, StepName]:
         """Of the steps that compute floats or repeat them, and of the arguments."""
         sites, seen, last = {}, Counter[str](), None
         for step in self.program.steps:
             if step.argument is not None and (step.varies or "int" in step.dtype):
-                sites[step] = Site(Origin(), "argument", step.argument)
+                sites[step] = StepName(Origin(), "argument", step.argument)
             elif step.holds_floats and (step.kind not in (Kind.GIVEN, Kind.VIEW) or repeats(step)):
                 seen, last = seen if step.origin == last else Counter(), step.origin
-                sites[step] = Site(step.origin or Origin(), step.name, seen[step.name])
+                sites[step] = StepName(step.origin or Origin(), step.name, seen[step.name])
                 seen[step.name] += 1
         return sites
 
@@ -116,7 +118,7 @@ class Observation:
 
     def predicted(self, suspect: Suspect, stored: bool = True) -> Array:
         """What a kernel with this mistake would give. Only the steps that it reaches are run."""
-        arrays, changed, latest = dict(self.exact), set[Step](), dict[Site | None, Step]()
+        arrays, changed, latest = dict(self.exact), set[Step](), dict[StepName | None, Step]()
         for step in self.program.steps:
             at_fault, latest[site] = (site := self.sites.get(step)) in suspect.sites, step
             if at_fault or not changed.isdisjoint(step.operands):

@@ -14,7 +14,7 @@ from ..core.program import Evaluate, Kind, Step, same
 from ..core.softmax_steps import SoftmaxSteps, peak
 from . import changes, softmax_changes
 from .changes import HALVES, Change, Edit, after
-from .observation import Observation, Site, Suspect
+from .observation import Observation, StepName, Suspect
 from .softmax_changes import Variant
 
 # The steps inside a softmax: the field of SoftmaxSteps for each, its name, and in words.
@@ -52,13 +52,13 @@ class Family:
 
 
 @dataclass(frozen=True)
-class Place:
+class ChangePoint:
     """Where a change is made: a step, one part of the softmaxes, or several steps alike."""
 
     words: str
     name: str
     step: Step  # the first of them
-    sites: Sequence[Site]
+    sites: Sequence[StepName]
     edited: Callable[[Edit], Evaluate]
     meets_an_exp: bool = True
 
@@ -114,12 +114,12 @@ class Lineup:
         self.n = max((each.step.terms for each in self.softmaxes), default=1)
         self.has_softmax = bool(family) or len({each.name for each in self.softmaxes}) > 1
 
-    def _at(self, site: Site) -> Place:
+    def _at(self, site: StepName) -> ChangePoint:
         step = self.first[site]
         meets_an_exp = bool(self.readers.get(step, set()) & {*_ON_LOGITS, "exp"})
-        return Place(self._words(site), site.name, step, [site], _edited_step, meets_an_exp)
+        return ChangePoint(self._words(site), site.name, step, [site], _edited_step, meets_an_exp)
 
-    def _words(self, site: Site) -> str:
+    def _words(self, site: StepName) -> str:
         if site.name == "argument":
             return f"`{self.names[site.number]}`"
         if not site.expression:
@@ -129,15 +129,15 @@ class Lineup:
         last = max((e for e in self.first if e.origin == site.origin), key=self._serial)
         return f"{f'the {site.name} step of ' * (site != last)}`{site.expression}`"
 
-    def _serial(self, site: Site) -> int:
+    def _serial(self, site: StepName) -> int:
         return self.first[site].serial
 
-    def _part(self, part: str, family: Sequence[Place]) -> Place:
+    def _part(self, part: str, family: Sequence[ChangePoint]) -> ChangePoint:
         name, words = _PARTS[part]
         sites, edited = [each.sites[0] for each in family], functools.partial(_edited_part, part)
-        return Place(words.format(_whole(family[0])), name, family[0].step, sites, edited)
+        return ChangePoint(words.format(_whole(family[0])), name, family[0].step, sites, edited)
 
-    def _all(self, words: str, places: Sequence[Place]) -> list[Place]:
+    def _all(self, words: str, places: Sequence[ChangePoint]) -> list[ChangePoint]:
         sites = [each.sites[0] for each in places]
         return [replace(places[0], words=words, sites=sites)] if places[1:] else []
 
@@ -201,7 +201,7 @@ class Lineup:
                 yield from map(place.suspect, changes.shifted_integers())
             yield from map(place.suspect, changes.misindexings(place.step.shape))
 
-    def _misreadings(self, place: Place, earlier: Sequence[Place]) -> Iterator[Suspect]:
+    def _misreadings(self, place: ChangePoint, earlier: Sequence[ChangePoint]) -> Iterator[Suspect]:
         """It reads an array from before or after some step, such as logits without their cap."""
         for at, operand in enumerate(place.step.operands):
             alike = [each for each in earlier if operand.varies and each.step.size == operand.size]
@@ -214,7 +214,7 @@ class Lineup:
     def _is_a_mask(self, step: Step) -> bool:
         return not step.varies and changes.is_mask(self.failure.exact[step])
 
-    def _outermost_first(self) -> list[Place]:
+    def _outermost_first(self) -> list[ChangePoint]:
         """Several steps in a row can make one term 0. The step that holds the term is named."""
         forward = [each for each in self.steps if not each.sites[0].origin.backward]
         backward = [each for each in self.steps if each.sites[0].origin.backward]
@@ -262,7 +262,9 @@ class Lineup:
     def families(self) -> Iterator[Family]:
         format, tiny = self.format, FORMATS["float64"].tiny
 
-        def bounding(place: Place, cause: str, bound: changes.Bound) -> Callable[[float], Suspect]:
+        def bounding(
+            place: ChangePoint, cause: str, bound: changes.Bound
+        ) -> Callable[[float], Suspect]:
             return lambda c: place.suspect(changes.bounded(cause, bound, c))
 
         def varying(make: Callable[[float], Variant]) -> Callable[[float], Suspect]:
@@ -291,11 +293,11 @@ class Lineup:
                 padded = functools.partial(_padded_below, block)
                 yield Family(varying(padded), format.largest, 1.0)
 
-    def scalable(self) -> list[Place]:
+    def scalable(self) -> list[ChangePoint]:
         return [*self._outermost_first(), *self.parts[:3]]
 
 
-def _whole(place: Place) -> str:
+def _whole(place: ChangePoint) -> str:
     """The softmax at this place, in words."""
     is_one_step = place.step.kind is Kind.SOFTMAX and place.sites[0].expression
     return f"`{place.sites[0].expression}`" if is_one_step else "the softmax"

@@ -80,6 +80,13 @@ def beside(other: AnyArray, value: Any) -> AnyArray:
     return as_array(value) if namespace(other) is np else as_tensor(value).detach().to(other.device)
 
 
+def share_memory(one: Any, other: Any) -> bool:
+    if is_tensor(one) and is_tensor(other):
+        return bool(one.untyped_storage()._cdata == other.untyped_storage()._cdata)
+    are_numpys = isinstance(one, np.ndarray) and isinstance(other, np.ndarray)
+    return are_numpys and np.may_share_memory(one, other)
+
+
 def holds_floats(x: AnyArray) -> bool:
     return is_float(x) if namespace(x) is np else bool(x.is_floating_point())
 

@@ -102,6 +102,13 @@ def given(x: AnyArray, varies: bool = False, argument: int | None = None) -> Ste
     return step
 
 
+def viewed(step: Step) -> Step:
+    """The step whose values this one only rearranges; or else itself."""
+    while step.kind is Kind.VIEW:
+        step = step.operands[0]
+    return step
+
+
 def same(x: AnyArray) -> AnyArray:
     return x
 

@@ -30,7 +30,7 @@ from .probes import SEED, Probes, observed, run_probes
 from .triggers import Trigger
 
 SIZE_CAUSES = ("size-boundary", "narrow-accumulator")
-LARGE = 2**14  # elements of a case on which no parameter is fitted
+LARGEST_FITTED = 2**14  # elements of a case on which no parameter is fitted
 REPEATS = 24  # of a failing call; so a kernel that errs nine times in ten is seen to pass
 
 
@@ -158,7 +158,7 @@ def _blamed(
 ) -> tuple[Finding, Suspect | None]:
     space, case, clues, placed = tester.space, probes.failure.case, Clues(ordinary.sound), ""
     if space.op.logits:
-        if case.size <= LARGE and (hints := other_options(tester.judge, probes)):
+        if case.size <= LARGEST_FITTED and (hints := other_options(tester.judge, probes)):
             return replace(found, hints=hints, remedy=other_function(hints)), None
         safe, tame = safe_size(tester, case, "n"), interventions.ordinary(space, case)
         sized = bool(safe or Trigger.BATCH in found.triggers or safe_size(tester, case, "rows"))

@@ -13,7 +13,7 @@ from ..reports.causes import ONLY_STABLE
 from ..search.tester import Tester
 from ..search.trial import FATAL_KINDS, PROBE, SHORT, STATE, VALUE_KINDS, Failure, Trial
 from ..shrinking import interventions
-from ..shrinking.limited_tester import Effort, Ignored, LimitedTester
+from ..shrinking.limited_tester import Ignored, LimitedTester, TriageCost
 from ..shrinking.passes import shrink
 from .diagnose import (
     REPEATS,
@@ -82,7 +82,7 @@ def as_it_was(tester: Tester, failure: Failure, obstacle: str = "") -> Shown:
 
 class Triage:
     def __init__(self, tester: Tester, failures: Sequence[Failure], ignored: Ignored) -> None:
-        self.searched, self.ignored, self.effort = tester, ignored, Effort()
+        self.searched, self.ignored, self.effort = tester, ignored, TriageCost()
         self.failures = sorted(failures, key=lambda failure: failure.rank)
         self.scope = Scope(tester.space)
         self.tester = self._limited_tester(tester.judge.grade)

@@ -121,7 +121,7 @@ _VALUES: tuple[Style, ...] = (
 )
 
 
-class Values(Role):
+class DenseValues(Role):
     """Dense values of either sign."""
 
     def checked(self, name: str, array: Array, n: int) -> Array:
@@ -131,7 +131,7 @@ class Values(Role):
         return array
 
 
-class Logits(Role):
+class LogitRows(Role):
     """The first such argument takes the search's rows, and any other is drawn to go with them."""
 
     limited = True

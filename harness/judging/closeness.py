@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..budgets.precision import Precision
-from ..core.arrays import as_array, is_tensor
+from ..core.arrays import as_array, is_tensor, share_memory
 from ..core.errors import UsageError
 from ..core.heap import keep_temporaries_on_the_heap
 from ..core.naming import Target
@@ -130,7 +130,7 @@ def _explained(comparison: Comparison, mismatches: Mapping[int, Mismatch]) -> st
     comparison.reference.check_repeatable(comparison.arguments, comparison.record)
     for output in comparison.outputs.values():
         for name, x in zip(comparison.names, comparison.arguments, strict=True):
-            if _share_memory(output.value, x):
+            if share_memory(output.value, x):
                 # PyTorch counts its own writes. With none, the kernel may just have returned it.
                 if is_tensor(x) and not x.is_inference() and not x._version:
                     return "\n  ".join([*lines, OVERWRITTEN.format(output.name, name)])
@@ -143,13 +143,6 @@ def _explained(comparison: Comparison, mismatches: Mapping[int, Mismatch]) -> st
         ]
     lines += [f"  its worst rows pass with: {option}" for option in why.get("hints", ())]
     return Interface(keywords=True).spelled("\n".join(lines))
-
-
-def _share_memory(one: Any, other: Any) -> bool:
-    if is_tensor(one) and is_tensor(other):
-        return bool(one.untyped_storage()._cdata == other.untyped_storage()._cdata)
-    are_numpys = isinstance(one, np.ndarray) and isinstance(other, np.ndarray)
-    return are_numpys and np.may_share_memory(one, other)
 
 
 def _excuse_its_own(comparison: Comparison, mismatches: Mapping[int, Mismatch]) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..core.program import EXACT_KINDS, Kind, Program, Step
+from ..core.program import EXACT_KINDS, Kind, Program, Step, viewed
 
 FEWEST_TURNS = 6  # a gradient's two or three products with an exp are no recurrence
 
@@ -55,12 +55,8 @@ def _decays(program: Program) -> set[Step]:
     for step in program.steps:
         if step.name in ("amax", "maximum", "max"):
             return set()
-        factors = map(_viewed, step.operands) if step.name == "mul" else ()
+        factors = map(viewed, step.operands) if step.name == "mul" else ()
         exps = {each for each in factors if each.name == "exp"}
         turns[step] = max((turns[each] for each in step.operands), default=0) + bool(exps)
         found |= exps
     return found if max(turns.values(), default=0) >= FEWEST_TURNS else set()
-
-
-def _viewed(step: Step) -> Step:
-    return _viewed(step.operands[0]) if step.kind is Kind.VIEW else step

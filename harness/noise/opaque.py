@@ -11,7 +11,7 @@ from ..core.records import REALISTIC
 from ..core.softmax_steps import peak
 from .rounding import FUNCTION_LOSS
 from .runs import lost
-from .scatter import MASKING, Scatter
+from .scatter import MASKING, RandomRounding
 
 FLOAT32 = FORMATS["float32"]
 FEW_UNITS = 20  # bits of float32 that its arguments keep, so that each call rounds anew
@@ -44,7 +44,7 @@ class OpaqueNoise:
         return [each if each.shape == true.shape else true for each, true in pairs]
 
     def stray(self, seed: int) -> list[Array]:
-        scatter = Scatter(random.Random(seed), coherent=seed % 2 == 1, flushes=False)
+        scatter = RandomRounding(random.Random(seed), coherent=seed % 2 == 1, flushes=False)
         near, moved = dict(self._floats), dict(self._floats)
         for at, x in self._floats.items():
             if not zeros_and_ones(x):
@@ -61,7 +61,7 @@ class OpaqueNoise:
                 outputs[at] = scatter(np.asarray(outputs[at] + gain * error), bits, steps)
         return outputs
 
-    def _rounding_of(self, x: Array, scatter: Scatter) -> Array:
+    def _rounding_of(self, x: Array, scatter: RandomRounding) -> Array:
         """As of x − max: a stable kernel's error does not grow with an offset of the whole row."""
         sizes = np.where(np.abs(x) < MASKING, np.abs(x), 0)
         spread = sizes
@@ -72,7 +72,7 @@ class OpaqueNoise:
         steps, sums = self.precision.steps, self.precision.sums
         return np.asarray(scatter.own_errors(x) * (spread * steps.unit + sizes * 2 * sums.unit))
 
-    def _units_of_a_plain_sum(self, scatter: Scatter, seed: int) -> float:
+    def _units_of_a_plain_sum(self, scatter: RandomRounding, seed: int) -> float:
         """Its sums are hidden, and may be pairwise. A kernel's may be a loop over exp(x − max)."""
         x = np.atleast_1d(max(self._floats.values(), key=np.size, default=np.zeros(1)))
         terms = np.exp(x - peak(x)).astype(self.precision.sums.dtype)

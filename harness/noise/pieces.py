@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ..core import cutting
 from ..core.arrays import copy_of, is_on_host
 from ..core.cutting import Selection
-from ..core.program import Kind, Program, Step, joined, pointwise
+from ..core.program import Kind, Program, Step, joined, pointwise, viewed
 
 # The values in one step. A CPU's then stay in its cache, and a device's outweigh their launches.
 ON_A_CPU, LARGEST = 2**19, 2**24
@@ -145,8 +145,7 @@ def _unrolled(output: Step, limit: int) -> Step:
 
 
 def _in_spans(step: Step, limit: int) -> Step:
-    is_near_a_large_one = any(_footprint(each, limit) for each in (step, *step.operands))
-    if not is_near_a_large_one:
+    if not any(_footprint(viewed(each), limit) for each in (step, *step.operands)):
         return step
     excess = _excess([step], limit)
     for at in range(len(step.shape)):

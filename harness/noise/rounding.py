@@ -13,10 +13,10 @@ from typing import Any
 from ..budgets.precision import Precision
 from ..core.arrays import AnyArray, namespace, possibly, row_sums
 from ..core.dtypes import FORMATS, Format
-from ..core.program import Kind, Step
+from ..core.program import Kind, Step, viewed
 from ..core.softmax_steps import SoftmaxSteps, exp, log, peak
 from .ancestry import Ancestry
-from .scatter import Scatter, is_short
+from .scatter import RandomRounding, is_short
 
 # Bits that are lost beyond a float32 or float64 rounding: by one operation, which a kernel may
 # do in another way; and by a fast exp, log or division, which may be off by two last places.
@@ -61,7 +61,7 @@ class Rounding:
         self.rules, self.precision, self.ancestry = rules, precision, ancestry
         self.true, self.gentle, self.random = true, gentle, random.Random(seed)
         self.thorough, self.loud = seed >= QUICK_RUNS, is_loud(seed)
-        self.scatter = Scatter(self.random, seed % 2 == 1, not gentle, self.thorough)
+        self.scatter = RandomRounding(self.random, seed % 2 == 1, not gentle, self.thorough)
         self.backwards = seed % 4 >= 2  # the order of its sums
         # For each step of a softmax, written out or not: its logits, and their rows' maxima.
         self.peaks: dict[Step, tuple[Step, AnyArray]] = {}
@@ -156,9 +156,7 @@ class Rounding:
     def _follow_peaks(self, step: Step) -> None:
         """From a row's maximum, through x − max and exp, to their sum."""
         if self.peaks and step.name in ("sub", "exp", "sum", "maximum", "cast"):
-            for operand in step.operands:
-                while operand.kind is Kind.VIEW:
-                    (operand,) = operand.operands
+            for operand in map(viewed, step.operands):
                 if operand in self.peaks and operand.kind is not Kind.SOFTMAX:
                     self.peaks[step] = self.peaks[operand]
 

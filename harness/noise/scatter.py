@@ -60,7 +60,7 @@ def is_short(x: AnyArray, format: Format) -> AnyArray:
     return (patterns & low_bits == 0) | (abs(x) > MASKING)
 
 
-class Scatter:
+class RandomRounding:
     """If `coherent`, it rounds to a grid that is stretched at random, so that equal values err
     alike, as they really do. On a grid, close values seldom part; otherwise each moves by itself.
     """

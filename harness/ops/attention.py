@@ -19,7 +19,7 @@ from ..core.errors import UsageError
 from ..inputs import attention_inputs
 from ..inputs.case import Case
 from ..inputs.draw import Draw
-from ..inputs.roles import Bias, Mask, Role, Values, scaled_down
+from ..inputs.roles import Bias, DenseValues, Mask, Role, scaled_down
 from ..inputs.source import Arrays, Sizes
 from .derived import SecondCheck, capped
 from .op import OPS, Op, op
@@ -279,9 +279,9 @@ def _adapted(attention: Op) -> Op:
 def _define(name: str, **added: Role) -> None:
     define = op(
         name=name,
-        q=Values("batch query_heads rows d"),
-        k=Values("batch heads n d"),
-        v=Values("batch heads n dv"),
+        q=DenseValues("batch query_heads rows d"),
+        k=DenseValues("batch heads n d"),
+        v=DenseValues("batch heads n dv"),
         **added,
         returns="batch query_heads rows dv",
         gradient_inputs=("q", "k", "v"),

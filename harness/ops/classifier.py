@@ -11,7 +11,7 @@ from ..budgets.reverse import gradient
 from ..core.dtypes import Array, Format, wide
 from ..inputs.case import Case
 from ..inputs.draw import Draw
-from ..inputs.roles import Labels, Style, Values
+from ..inputs.roles import DenseValues, Labels, Style
 from ..inputs.source import Arrays, Sizes
 from .op import op
 from .views import LogitView
@@ -65,8 +65,8 @@ def _features(rows: int, n: int) -> int:
 
 
 @op(
-    X=Values("rows d"),
-    W=Values("d n"),
+    X=DenseValues("rows d"),
+    W=DenseValues("d n"),
     labels=Labels("rows"),
     returns={"loss": "", "dW": "d n"},
     logits=_Products(),

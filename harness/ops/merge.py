@@ -7,12 +7,12 @@ from ..budgets.bounded import Bounded
 from ..core.dtypes import Array, Format, wide
 from ..inputs.case import Case
 from ..inputs.draw import Draw
-from ..inputs.roles import Statistic, Values
+from ..inputs.roles import DenseValues, Statistic
 from ..inputs.source import Arrays, Sizes, then
 from .op import op
 from .views import LogitView
 
-OUTPUT, LOGSUMEXP = Values("rows n"), Statistic("rows")
+OUTPUT, LOGSUMEXP = DenseValues("rows n"), Statistic("rows")
 
 
 class _Logsumexps(LogitView):

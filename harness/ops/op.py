@@ -16,7 +16,7 @@ from ..core.program import Opaque, Program
 from ..core.signatures import Shape, Signature
 from ..inputs.case import Case
 from ..inputs.draw import Draw
-from ..inputs.roles import Cotangent, Logits, Role
+from ..inputs.roles import Cotangent, LogitRows, Role
 from ..inputs.source import Arrays, Sizes, Source
 from .derived import Formula, scaled
 from .views import Argument, LogitView
@@ -95,7 +95,7 @@ class Op:
 
     @cached_property
     def logit_names(self) -> tuple[str, ...]:
-        return tuple(name for name, role in self.roles.items() if isinstance(role, Logits))
+        return tuple(name for name, role in self.roles.items() if isinstance(role, LogitRows))
 
     @cached_property
     def values(self) -> dict[str, Any]:
@@ -217,7 +217,7 @@ def op(returns: str | Mapping[str, str], **parts: Any) -> Callable[[Callable[...
             return [result] if isinstance(result, Bounded) else result
 
         name = parts.pop("name", function.__name__)
-        scaling = SCALING if any(isinstance(role, Logits) for role in roles.values()) else {}
+        scaling = SCALING if any(isinstance(role, LogitRows) for role in roles.values()) else {}
         OPS[name] = Op(
             name,
             roles,

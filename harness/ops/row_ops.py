@@ -8,11 +8,11 @@ from ..budgets import vocabulary as f
 from ..budgets.bounded import Bounded
 from ..core.dtypes import Array, Format, wide
 from ..inputs.case import Case
-from ..inputs.roles import Logits, Mask, Weights, loser, scaled_down
+from ..inputs.roles import LogitRows, Mask, Weights, loser, scaled_down
 from ..inputs.source import then
 from .op import op
 
-LOGITS = Logits("rows n")
+LOGITS = LogitRows("rows n")
 
 
 @op(x=LOGITS, returns="rows n", accurate=True, gradient_name="softmax_vjp")

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from ..core.arrays import as_array
 from ..core.errors import UsageError, describe
 from ..recording.operators import dtype_of
-from .layers import floats_in
+from .layers import float_tensors_in
 from .lineage import Lineage, by_a_cast
 from .tracking import is_plain
 
@@ -64,7 +64,7 @@ def cast_inputs(lineage: Lineage, inputs: Any, dtype: str) -> Any:
         return result
 
     # A list may be a cache that the model adds to, so none is copied without need.
-    is_cast = all(dtype_of(x) == dtype for x in floats_in(inputs))
+    is_cast = all(dtype_of(x) == dtype for x in float_tensors_in(inputs))
     return inputs if is_cast else tree_map_only(torch.Tensor, cast, inputs)
 
 

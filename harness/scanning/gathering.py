@@ -8,8 +8,8 @@ import torch
 from ..core.dtypes import Array
 from ..core.origins import Origin
 from ..core.program import Kind, Step
-from .lineage import Overflow
-from .sampling import Rows, row_count
+from .lineage import FirstOverflow
+from .sampling import SampledRows, row_count
 
 VOCABULARY = 1000  # a row of this many scores is over tokens or classes, and not over experts
 SOFTMAXES = {"_softmax", "_safe_softmax", "_log_softmax", "logsumexp"}
@@ -22,9 +22,9 @@ class SampledResult:
     """Rows of a tensor that a site's step gave."""
 
     step: Step
-    rows: Rows
+    rows: SampledRows
     values: Array
-    overflow: Overflow | None
+    overflow: FirstOverflow | None
 
 
 @dataclass(eq=False)
@@ -39,11 +39,11 @@ class SiteCall:
     results: dict[Step, SampledResult] = field(
         default_factory=dict
     )  # that no later step of it has read
-    rows: Rows | None = None  # of its scores
+    rows: SampledRows | None = None  # of its scores
     calls: int = 1  # of its softmax
     is_unshifted: bool = False  # it takes exp of its scores as they are
 
-    def add(self, step: Step, x: torch.Tensor, overflow: Overflow | None) -> None:
+    def add(self, step: Step, x: torch.Tensor, overflow: FirstOverflow | None) -> None:
         if not self.is_judged and not overflow:
             return
         self.is_judged, count = True, row_count(self.scores.shape)
@@ -51,9 +51,9 @@ class SiteCall:
         aligned = count in (row_count(step.shape), step.size)
         if overflow and aligned and not any(each.overflow for each in self.results.values()):
             spoilt = ~(x.reshape(count, -1).amax(-1) < torch.inf)
-            self.rows = Rows.among(self.scores.shape, int(spoilt.int().argmax()))
-        self.rows = self.rows or Rows.among(self.scores.shape)
-        rows = self.rows if aligned else Rows.among(step.shape)
+            self.rows = SampledRows.among(self.scores.shape, int(spoilt.int().argmax()))
+        self.rows = self.rows or SampledRows.among(self.scores.shape)
+        rows = self.rows if aligned else SampledRows.among(step.shape)
         self.results[step] = SampledResult(step, rows, rows.of(x), overflow)
 
     def forget(self, read: Sequence[Step]) -> None:

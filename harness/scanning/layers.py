@@ -55,7 +55,7 @@ def row_errors(got: torch.Tensor, true: torch.Tensor) -> torch.Tensor:
     return torch.cat(shares)
 
 
-def floats_in(result: Any) -> list[torch.Tensor]:
+def float_tensors_in(result: Any) -> list[torch.Tensor]:
     tensors = (x for x in tree_leaves(result) if isinstance(x, torch.Tensor))
     return [x for x in tensors if is_plain(x) and x.is_floating_point() and x.numel()]
 
@@ -164,7 +164,7 @@ class Shadows:
     ) -> bool:
         """Repeat a call that has been made. False if it is a custom one that can't be repeated."""
         results = results_of(result, changed_by(operator, args, kwargs))
-        if not (floats := floats_in(results)):
+        if not (floats := float_tensors_in(results)):
             return True
         try:
             shadows = results_of(operator(*wide[0], **wide[1]), changed_by(operator, *wide))
@@ -196,7 +196,7 @@ class Shadows:
         shadows[x] = Shadow(values, _witnesses(x))
 
     def leave(self, module: str, result: Any) -> None:
-        pairs = [(x, self._shadow(x)) for x in floats_in(result)]
+        pairs = [(x, self._shadow(x)) for x in float_tensors_in(result)]
         call = self._calls.pop()
         errors = [row_errors(x, shadow) for x, shadow in pairs if shadow is not None]
         if not errors:

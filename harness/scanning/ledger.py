@@ -16,7 +16,7 @@ from ..core.records import SITE_LIMIT, Site
 from ..recording.operators import dtype_of, instances, with_tensors
 from . import faults
 from .gathering import SiteCall
-from .lineage import Overflow
+from .lineage import FirstOverflow
 from .measuring import SiteProgram, TooLargeError
 from .tracking import Tracker
 from .verdicts import judged
@@ -29,7 +29,7 @@ class Ledger:
         """With no `dtype`, each site has its own narrowest."""
         self.dtype = dtype
         self.rows: dict[tuple[str, str, str], Site] = {}
-        self._reported: set[Overflow] = set()
+        self._reported: set[FirstOverflow] = set()
 
     def add(self, call: SiteCall, tracker: Tracker) -> None:
         steps = Program([call.scores, *call.results]).steps
@@ -75,7 +75,7 @@ class Ledger:
             site = replace(worst, calls=known.calls + site.calls, headroom=headroom, **figures)
         self.rows[_key(site)] = site
 
-    def _spoilt(self, site: Site, overflow: Overflow) -> Site:
+    def _spoilt(self, site: Site, overflow: FirstOverflow) -> Site:
         self.spread(overflow)
         source = (
             "the model's own inputs or weights"
@@ -84,7 +84,7 @@ class Ledger:
         )
         return replace(site, symptom=f"its input holds NaN or an infinity, from {source}")
 
-    def spread(self, overflow: Overflow) -> None:
+    def spread(self, overflow: FirstOverflow) -> None:
         """It has reached a site or a result. If it arose in no site, it gets a row of its own."""
         if overflow in self._reported:
             return
@@ -112,8 +112,8 @@ class Ledger:
         args: Any,
         kwargs: Any,
         got: torch.Tensor,
-        earlier: Overflow | None,
-    ) -> Overflow | None:
+        earlier: FirstOverflow | None,
+    ) -> FirstOverflow | None:
         """Only its result can be judged. Returns the source of any NaN in that."""
         site = self._blank(module, origin, "attention", dtype_of(got))
         if earlier:
@@ -142,7 +142,7 @@ class Ledger:
                 site, origin, "overflow" if error == math.inf else "low-precision", symptom, remedy
             )
         self._enter(site)
-        overflow = Overflow(module, "fused layer", site.dtype, origin, (), False)
+        overflow = FirstOverflow(module, "fused layer", site.dtype, origin, (), False)
         self._reported.add(overflow)
         return overflow if error == math.inf else None
 

@@ -34,7 +34,7 @@ class Maker:
 
 
 @dataclass(frozen=True, eq=False)
-class Overflow:
+class FirstOverflow:
     """The operator that first gave NaN or an infinity."""
 
     module: str
@@ -92,7 +92,7 @@ class Storage:
     is_the_originals: bool = False  # a weight of the model that the running one was copied from
     unwritten: bool = False  # no operator has given it values
     maker: Maker | None = None
-    overflow: Overflow | None = None  # set while it holds NaN or +inf
+    overflow: FirstOverflow | None = None  # set while it holds NaN or +inf
     peak: float = 0.0  # the size of its largest value
     steps: dict[Place, Step] = field(default_factory=dict)
     inputs: weakref.WeakValueDictionary[Place, Step] = field(

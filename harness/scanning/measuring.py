@@ -17,7 +17,7 @@ from ..core.program import EXACT_KINDS, Evaluate, Kind, Program, Step
 from ..core.softmax_steps import SOUND
 from .gathering import VOCABULARY, SampledResult, SiteCall
 from .lineage import Input, with_float64
-from .sampling import Rows
+from .sampling import SampledRows
 
 Tables = Sequence[Array]  # the scores, and then each result that is judged
 Held = Mapping[Step, torch.Tensor]  # values in the place of some steps
@@ -43,7 +43,7 @@ class SiteProgram:
     """It runs on the model's device. Use under `plain_arithmetic`."""
 
     def __init__(self, call: SiteCall, shortcuts: Mapping[Step, torch.Tensor]) -> None:
-        call.rows = call.rows or Rows.among(call.scores.shape)
+        call.rows = call.rows or SampledRows.among(call.scores.shape)
         self.call, self.kind = call, call.described()
         wide = call.scores.shape[-1:] >= (VOCABULARY,)
         self.is_over_tokens = self.kind == "logits" or (wide and self.kind in ("loss", "sampler"))
@@ -203,7 +203,7 @@ class SiteProgram:
         )
 
 
-def _sampled(wanted: Sequence[tuple[Step, Rows]], shortcuts: Held) -> list[Step]:
+def _sampled(wanted: Sequence[tuple[Step, SampledRows]], shortcuts: Held) -> list[Step]:
     """Steps that give just those rows, as tables. They are copies, and so may be changed."""
 
     def shortened(step: Step, copy: Step) -> Step:

@@ -17,14 +17,14 @@ FEWEST_ROWS, FEWEST_IN_A_HEAD, MOST_HEADS = 8, 4, 64
 
 
 @dataclass(frozen=True)
-class Rows:
+class SampledRows:
     """Some rows of each of some matrices, in an array that is seen as a stack of those."""
 
     stack: tuple[int, int]  # its matrices, and the rows of each
     selection: cutting.Selection
 
     @classmethod
-    def among(cls, shape: Shape, wanted: int | None = None) -> "Rows":
+    def among(cls, shape: Shape, wanted: int | None = None) -> "SampledRows":
         """The `wanted` row, by its flat number, is one of them."""
         *leading, height, width = (1, 1, *shape)
         count, rng = math.prod(leading), np.random.default_rng(0)

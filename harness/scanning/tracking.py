@@ -16,7 +16,7 @@ from ..recording import fused
 from ..recording.operators import dtype_of, instances, is_dense, named, newest_node, with_tensors
 from ..recording.torch_calls import Call
 from ..recording.torch_steps import steps_of
-from .lineage import Lineage, Overflow, by_a_layer, with_float64
+from .lineage import FirstOverflow, Lineage, by_a_layer, with_float64
 
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "embedding")
 RANGES = ("arange", "linspace")
@@ -151,9 +151,9 @@ class Tracker:
 
     def _overflow(
         self, done: Operation, steps: Sequence[Step]
-    ) -> list[tuple[Overflow | None, float]]:
+    ) -> list[tuple[FirstOverflow | None, float]]:
         """For each result: where its NaN or +inf came from, if it has any; and its peak."""
-        found: list[tuple[Overflow | None, float]] = []
+        found: list[tuple[FirstOverflow | None, float]] = []
         for at, x in enumerate(() if done.is_view else done.results):
             auxiliary = at > 0 and fused.is_attention(done.name) and "backward" not in done.name
             low, high = (0, 0) if "empty" in done.name or auxiliary else _range(x)
@@ -164,7 +164,7 @@ class Tracker:
             earlier = (self.lineage.storage(each).overflow for each in done.operands)
             others = [each for each in done.operands if each is not x]
             given = not all(_range(each)[1] < math.inf for each in others) or not done.operands
-            own = Overflow(done.module, done.name, dtype_of(x), done.origin, steps, given)
+            own = FirstOverflow(done.module, done.name, dtype_of(x), done.origin, steps, given)
             found.append((next(filter(None, earlier), own), 0))
         return found
 

@@ -18,7 +18,7 @@ from ..core.records import SITE_LIMIT, Layer, ModelOutput
 from ..recording.restoring import as_found
 from ..recording.widening import Widening
 from ..reports.text import percent
-from .layers import AT_ONCE, floats_in, keep_the_worst, row_errors
+from .layers import AT_ONCE, float_tensors_in, keep_the_worst, row_errors
 from .watching import ALWAYS_JUDGED, Watcher
 
 MOST_TOKENS = 512  # rows of logits that are kept of a call, and compared
@@ -57,7 +57,7 @@ class Returned:
         fields = result if isinstance(result, Mapping) else getattr(result, "__dict__", {})
         logits, mask = fields.get("logits"), kwargs.get("attention_mask")
         are_logits = isinstance(logits, torch.Tensor) and logits.shape[-1:] > (1,)
-        tensors = [x.detach() for x in floats_in(logits if are_logits else result)]
+        tensors = [x.detach() for x in float_tensors_in(logits if are_logits else result)]
         loss = float(fields["loss"]) if fields.get("loss") is not None else math.nan
         if are_logits and math.isnan(loss):
             loss = _next_token_loss(
@@ -170,7 +170,7 @@ class Twins:
                 output = Returned.of(module, result, args, kwargs).against(true)
                 self.outputs += [output] if output else []
                 return
-            pairs = zip(floats_in(result), floats_in(true), strict=False)
+            pairs = zip(float_tensors_in(result), float_tensors_in(true), strict=False)
             if errors := [row_errors(x, y).mean() for x, y in pairs if x.shape == y.shape][:1]:
                 keep_the_worst(self.layers, Layer(self.watcher.names[module], float(errors[0])))
 

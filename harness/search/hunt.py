@@ -28,7 +28,7 @@ from .trial import FATAL_KINDS, Failure, Trial, wrong_values
 # A cell that has failed already is not worth more restarts and time-outs than these.
 MOST_DEATHS = {"crash": 3, "timeout": 1}
 ENOUGH_FAILURES = 2
-LARGE = 2**13  # elements; the time of a smaller call says little about the next
+LONG_CALL = 2**13  # elements; the time of a smaller call says little about the next
 # A call that was likely to take this share of the time-out may be slow, and not hung.
 SLOW_SHARE = 0.25
 AVOIDED = "are like those on which it crashed or hung"
@@ -153,7 +153,7 @@ class Hunt:
     def _expected_seconds(self, case: Case) -> float:
         """At the kernel's best pace so far; 0 for a case too small for that to tell."""
         work = _work(case)
-        return float((self.pace * work).max()) if self.tallest and work[-1] > LARGE else 0.0
+        return float((self.pace * work).max()) if self.tallest and work[-1] > LONG_CALL else 0.0
 
     def _slow(self, case: Case) -> bool:
         return self._expected_seconds(case) > SLOW_SHARE * self.timeout
@@ -164,7 +164,7 @@ class Hunt:
         batch = f"a batch of {case.rows} rows of {case.n}"
         if outcome.failure == "timeout" and self._slow(case):
             return f"{batch} takes over {self.timeout:g} s. Declare {limit}, or raise --timeout"
-        large = case.rows > TALL or _work(case)[-1] > LARGE
+        large = case.rows > TALL or _work(case)[-1] > LONG_CALL
         if outcome.failure == "exception" and large and OUT_OF_MEMORY.search(outcome.message):
             return f"{batch} needs more memory than there is. Declare {limit}"
         return ""

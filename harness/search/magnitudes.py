@@ -10,7 +10,7 @@ import numpy as np
 from ..core.dtypes import Array
 from ..core.records import REALISTIC, REALISTIC_COTANGENT
 from ..inputs.case import Case
-from ..inputs.roles import Cotangent, Values, Weights
+from ..inputs.roles import Cotangent, DenseValues, Weights
 from ..judging.expectation import SHORT_ROW
 from ..ops.op import Op
 
@@ -40,7 +40,7 @@ class Magnitudes:
         realistic, scale = logit <= REALISTIC, None
         if weights := having(Weights):
             realistic &= largest(weights) <= REALISTIC
-        if values := having(Values):
+        if values := having(DenseValues):
             realistic &= largest(values) <= REALISTIC
             scale = np.ones(len(logit))
         if cotangents := having(Cotangent):

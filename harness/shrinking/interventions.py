@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.dtypes import Array, wide
 from ..inputs.case import Case
-from ..inputs.roles import Cotangent, Values, Weights
+from ..inputs.roles import Cotangent, DenseValues, Weights
 from ..ops.op import Op
 from ..ops.views import Argument
 from ..search.ordinary import with_masks_open
@@ -17,7 +17,7 @@ from ..search.space import Space
 Intervention = Callable[[Space, Case], Case]
 NARROW_GAP = 4.0
 DEEP_GAP = 2000.0  # exp of minus this is 0 in every dtype
-SMALL, LARGE = 2.0**-20, 16.0  # an ordinary cotangent lies between these
+LEAST_ORDINARY, LARGEST_ORDINARY = 2.0**-20, 16.0  # an ordinary cotangent lies between these
 
 
 def peaks(space: Space, case: Case) -> Array:
@@ -117,7 +117,9 @@ def averaged(op: Op) -> list[str]:
     """The arguments whose entries are mixed into the output, such as attention's v."""
     ends = {axes[-1:] for axes in (op.forward or op).signature.returns.values() if "rows" in axes}
     return [
-        n for n, role in op.roles.items() if isinstance(role, Values) and role.axes[-1:] in ends
+        n
+        for n, role in op.roles.items()
+        if isinstance(role, DenseValues) and role.axes[-1:] in ends
     ]
 
 
@@ -127,7 +129,7 @@ def calmed(space: Space, case: Case) -> Case:
         if isinstance(role, Cotangent | Weights) or name in averaged(space.op):
             values = wide(case[name])
             size = np.abs(values).max(axis=-1, keepdims=True) if values.ndim > 1 else np.abs(values)
-            odd = (size > LARGE) | ((size > 0) & (size < SMALL))
+            odd = (size > LARGEST_ORDINARY) | ((size > 0) & (size < LEAST_ORDINARY))
             case = case.with_arrays(**{name: space.format.round(values / np.where(odd, size, 1))})
     return case
 

@@ -27,7 +27,7 @@ MOST_LOST_SECONDS = 15.0  # to crashes, hangs and restarts, for each finding
 
 
 @dataclass
-class Effort:
+class TriageCost:
     """What all the findings of a cell have cost."""
 
     elements: int = 0
@@ -38,7 +38,7 @@ class LimitedTester(Tester):
     """For one finding. An inaccuracy of up to `floor` budgets belongs to an earlier one."""
 
     def __init__(
-        self, tester: Tester, ignored: Ignored, effort: Effort, floor: float, resets: bool
+        self, tester: Tester, ignored: Ignored, effort: TriageCost, floor: float, resets: bool
     ) -> None:
         """If it `resets`, a call at another shape comes before each attempt."""
         super().__init__(tester.runner, tester.space, tester.judge)

@@ -30,7 +30,7 @@ def kind_of(signature: Signature, name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Call:
+class CallExpression:
     expression: str
     signature: Signature
 
@@ -96,7 +96,7 @@ class Call:
 class Entry:
     """A function that is ready to be called, with the addresses of arrays and then sizes."""
 
-    call: Call
+    call: CallExpression
     function: Callable[..., object]
     dtypes: dict[str, str]  # of each array, as the function has it
     source: str  # plain Python that binds `call` to the function
@@ -104,7 +104,7 @@ class Entry:
 
 def advice(signature: Signature, name: str) -> str:
     """A --call to start from."""
-    bare = Call("", signature)
+    bare = CallExpression("", signature)
     sizes = [axis for axis in bare.axes if not (bare.separable and axis == "rows")]
     names = ", ".join([*signature.arguments, *bare.outputs, *sizes])
     batch = " Use `rows` too if it takes a whole batch." if bare.separable else ""
@@ -114,14 +114,14 @@ def advice(signature: Signature, name: str) -> str:
     )
 
 
-def given_call(spec: Spec, name: str) -> Call | None:
+def given_call(spec: Spec, name: str) -> CallExpression | None:
     """The user's --call, if there is one, once it is seen to make sense for this op."""
     signature, expression = spec.signature, spec.settings.call
     if not expression:
         if len(signature.arguments) > 1:
             raise UsageError(f"{signature.name} is {signature}. {advice(signature, name)}")
         return None
-    call = Call(expression.strip().removesuffix(";"), signature)
+    call = CallExpression(expression.strip().removesuffix(";"), signature)
     if name.rpartition("::")[2] not in expression:
         raise UsageError(f"The target names {name}, but --call {expression!r} does not use it.")
     needed = list(call.arrays)

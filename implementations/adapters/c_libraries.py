@@ -17,7 +17,7 @@ from ...core.dtypes import Array
 from ...core.errors import UnsupportedError, UsageError
 from ..kernel import Spec
 from ..process import Child, ChildError
-from .c_calls import ELEMENTS, USUAL_ARGUMENTS, Call, Entry, given_call, kind_of
+from .c_calls import ELEMENTS, USUAL_ARGUMENTS, CallExpression, Entry, given_call, kind_of
 from .canaries import MARGIN
 
 TRIAL_SECONDS = 20.0  # to start a process and make a few small calls
@@ -41,7 +41,7 @@ def entry(spec: Spec, path: str, name: str) -> Entry:
     return Entry(call, _load(source, path), dtypes, source)
 
 
-def _glue(path: str, call: Call, dtypes: Mapping[str, str]) -> str:
+def _glue(path: str, call: CallExpression, dtypes: Mapping[str, str]) -> str:
     """Plain Python that makes the call."""
     match = _CALL.fullmatch(call.expression)
     if not match:
@@ -63,7 +63,7 @@ def _glue(path: str, call: Call, dtypes: Mapping[str, str]) -> str:
     )
 
 
-def _argument(text: str, call: Call, dtypes: Mapping[str, str], element: str) -> str:
+def _argument(text: str, call: CallExpression, dtypes: Mapping[str, str], element: str) -> str:
     if text in call.arrays:
         return f"ctypes.c_void_p({text})"
     for name in call.arrays:
@@ -91,11 +91,15 @@ def _load(source: str, path: str) -> Callable[..., object]:
 
 
 @functools.cache
-def _discover(spec: Spec, path: str, name: str) -> tuple[Call, dict[str, str]]:
+def _discover(spec: Spec, path: str, name: str) -> tuple[CallExpression, dict[str, str]]:
     """The call, and the dtype of each kind of array. If no trial works, the search shows why."""
     orders = dict.fromkeys(["x, out, n", "x, n", *(arguments for arguments, _ in USUAL_ARGUMENTS)])
     given = given_call(spec, name)
-    calls = [given] if given else [Call(f"{name}({order})", spec.signature) for order in orders]
+    calls = (
+        [given]
+        if given
+        else [CallExpression(f"{name}({order})", spec.signature) for order in orders]
+    )
     n = max(spec.settings.n, default=min(TRIAL_SIZE, spec.settings.max_n or TRIAL_SIZE))
     child = Child()
     for call in calls:
@@ -111,7 +115,7 @@ def _discover(spec: Spec, path: str, name: str) -> tuple[Call, dict[str, str]]:
     return calls[0], {}
 
 
-def _trial(path: str, call: Call, n: int, dtype: str) -> dict[str, str]:
+def _trial(path: str, call: CallExpression, n: int, dtype: str) -> dict[str, str]:
     """Empty unless the call has a result that depends on its first argument."""
     kinds = {name: kind_of(call.signature, name) for name in call.arrays}
     dtypes = _USUAL_DTYPES | {"values": dtype}

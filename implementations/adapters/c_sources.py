@@ -13,7 +13,7 @@ from typing import Any
 
 from ...core.errors import UnsupportedError, UsageError
 from ..kernel import Spec
-from .c_calls import ELEMENTS, USUAL_ARGUMENTS, Call, Entry, advice, kind_of
+from .c_calls import ELEMENTS, USUAL_ARGUMENTS, CallExpression, Entry, advice, kind_of
 
 # The C types that an array may have, by its kind, each with NumPy's name for it.
 _OTHER_TYPES = {
@@ -68,7 +68,7 @@ class CompileError(UsageError):
     """What the compiler or the loader said."""
 
 
-class Source:
+class SourceFile:
     def __init__(self, path: str, cflags: str) -> None:
         self.path, self.is_c = path, path.endswith(".c")
         variable, usual, language = ("CC", "cc", "c") if self.is_c else ("CXX", "c++", "c++")
@@ -94,7 +94,7 @@ class Source:
             raise CompileError(built)
         return built
 
-    def wrapper(self, call: Call, types: Mapping[str, str]) -> str:
+    def wrapper(self, call: CallExpression, types: Mapping[str, str]) -> str:
         spelled = {"bool": "_Bool"} if self.is_c else {}
         parameters = [f"{spelled.get(types[name], types[name])} *{name}" for name in call.arrays]
         parameters += [f"int {size}" for size in call.sizes]
@@ -130,8 +130,8 @@ def _first_error(output: str) -> str:
     return "\n".join(lines[start:])[:_LONGEST_COMPLAINT]
 
 
-def entry(spec: Spec, path: str, name: str, call: Call | None) -> Entry:
-    source = Source(path, spec.settings.cflags)
+def entry(spec: Spec, path: str, name: str, call: CallExpression | None) -> Entry:
+    source = SourceFile(path, spec.settings.cflags)
     calls = dict.fromkeys(ELEMENTS, call) if call else _usual_calls(spec, source, name)
     complaints = []
     # This dtype first. If only another one compiles, the function is sound C and lacks this one.
@@ -153,14 +153,14 @@ def entry(spec: Spec, path: str, name: str, call: Call | None) -> Entry:
     raise UsageError(f"Cannot compile {expression} in {path}:\n{min(complaints, key=len)}")
 
 
-def _typings(call: Call, element: str) -> Iterator[dict[str, str]]:
+def _typings(call: CallExpression, element: str) -> Iterator[dict[str, str]]:
     """Each way to give the arrays C types."""
     choices = [_OTHER_TYPES.get(kind_of(call.signature, name), [element]) for name in call.arrays]
     for types in itertools.product(*choices):
         yield dict(zip(call.arrays, types, strict=True))
 
 
-def _entry(source: Source, call: Call, dtype: str) -> Entry:
+def _entry(source: SourceFile, call: CallExpression, dtype: str) -> Entry:
     dtypes = {ELEMENTS[dtype]: dtype} | _OTHER_TYPES["labels"] | _OTHER_TYPES["mask"]
     complaints = []
     for types in _typings(call, ELEMENTS[dtype]):
@@ -188,7 +188,7 @@ def _entry(source: Source, call: Call, dtype: str) -> Entry:
     raise CompileError(min(complaints, key=len))
 
 
-def _refuse_if_untyped(source: Source, call: Call, dtype: str) -> None:
+def _refuse_if_untyped(source: SourceFile, call: CallExpression, dtype: str) -> None:
     """A call may compile with a type that the function lacks, which would then look faulty.
 
     A void pointer or a cast takes anything, and a copy such as {x, x + n} converts in silence.
@@ -207,10 +207,15 @@ def _refuse_if_untyped(source: Source, call: Call, dtype: str) -> None:
     )
 
 
-def _usual_calls(spec: Spec, source: Source, name: str) -> dict[str, Call]:
+def _usual_calls(spec: Spec, source: SourceFile, name: str) -> dict[str, CallExpression]:
     """For each dtype that the function takes in one of the usual ways, the call."""
     forms = [
-        (dtype, Call(f"{name}({arguments})", spec.signature), arguments.split(", "), const)
+        (
+            dtype,
+            CallExpression(f"{name}({arguments})", spec.signature),
+            arguments.split(", "),
+            const,
+        )
         for dtype in ELEMENTS
         for arguments, const in USUAL_ARGUMENTS
     ]
@@ -223,7 +228,7 @@ def _usual_calls(spec: Spec, source: Source, name: str) -> dict[str, Call]:
         library = source.build("\n".join(questions))
     except CompileError as error:
         raise UsageError(f"Cannot compile {name} in {source.path}:\n{error}") from None
-    calls: dict[str, Call] = {}
+    calls: dict[str, CallExpression] = {}
     for number, (dtype, call, _, _) in enumerate(forms):
         if ctypes.c_int.in_dll(library, f"softfuzz_{number}").value:
             calls.setdefault(dtype, call)
@@ -260,7 +265,7 @@ def _ask_in_cpp(
     )
 
 
-def _refusal(spec: Spec, source: Source, name: str) -> str:
+def _refusal(spec: Spec, source: SourceFile, name: str) -> str:
     """With the compiler's own words, which show the declaration."""
     message = (
         f"With no --call, {name} in {source.path} must have the signature "
@@ -268,7 +273,7 @@ def _refusal(spec: Spec, source: Source, name: str) -> str:
         f"order, or the same with double. {advice(spec.signature, name)}"
     )
     try:
-        _entry(source, Call(f"{name}(x, out, n)", spec.signature), "float32")
+        _entry(source, CallExpression(f"{name}(x, out, n)", spec.signature), "float32")
     except CompileError as error:
         return f"{message}\n{error}"
     return message

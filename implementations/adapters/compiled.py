@@ -31,7 +31,8 @@ def is_within_compiled_code() -> bool:
 def eagerly() -> Iterator[None]:
     """Compiled code runs as plain PyTorch, as it must under a dispatch mode."""
     with contextlib.ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:
+        # FlexAttention loads the compiler only as it is first called.
+        if sys.modules.keys() & {"torch._dynamo", "torch.nn.attention.flex_attention"}:
             stack.enter_context(sys.modules["torch"].compiler.set_stance("force_eager"))
         if bias := sys.modules.get("torch.nn.attention.bias"):
             # Its inherited constructor fails under any dispatch mode. It never uses its own values.

@@ -182,7 +182,9 @@ def test_tf32_products_are_named_and_shrunk_to_one_channel():
 
 
 @pytest.mark.parametrize("variant", [kernels.NoShift, kernels.CubicExp, kernels.StopsAt3000])
-def test_a_quick_run_shrinks_within_its_rows(variant):
+def test_a_quick_run_shrinks_within_its_rows(variant, monkeypatch):
+    # The search that proves an option is a second one, with rows of its own.
+    monkeypatch.setattr("softfuzz.running.group.passing_options", lambda *given: "")
     rows, kernel = [], variant().kernel("softmax")
     finding = only_finding(lambda x: rows.append(len(x)) or kernel(x), max_n=None)
     assert sum(rows) <= 1500

@@ -69,7 +69,7 @@ def test_failures_that_are_not_about_values(kernel, kind, words):
         (lambda x: SOFTMAX(x)[:, 0], "pass --op logsumexp"),
         (lambda x: SOFTMAX(x)[:, :1], "returned shape"),
         (lambda x: None, "returned None"),
-        (lambda x: x.softmax(dim=1), "AttributeError"),
+        (lambda x: x.softer_max(dim=1), "AttributeError"),
     ],
 )
 def test_a_target_that_never_answers_as_the_op_does_is_untested(kernel, words):

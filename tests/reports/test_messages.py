@@ -21,14 +21,14 @@ def test_a_finding_says_what_on_what_for_whom_why_and_what_to_do(cli):
         "to accept it:",
     ]
     text = " ".join(" ".join(lines).split())
-    for words in ("x = [[100]]", "Ordinary random inputs pass", "about 88.7", "fixes nothing"):
+    for words in ("x = [[100]]", "Real models may", "about 88.7", "no logit lies beyond ±70"):
         assert words in text
     assert "passes with: --max-abs 70" in text
 
 
 def test_an_extreme_input_is_called_so_and_an_ordinary_one_too():
     options = {"max_n": 4, "quick": True}
-    assert "This input is extreme" in repr(softfuzz.check("naive", dtype="float64", **options))
+    assert "Only extreme inputs" in repr(softfuzz.check("naive", dtype="float64", **options))
     assert "Everyone" in repr(softfuzz.check(lambda x: x * 0, dtype="float32", **options))
 
 
