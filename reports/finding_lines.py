@@ -83,11 +83,11 @@ def _reach(finding: Finding, of_logits: bool) -> list[str]:
     error, sentences, triggers = finding.realistic_error, [], finding.triggers
     if finding.ordinary:
         sentences.append("Everyone: it fails on ordinary random inputs too.")
-    elif finding.realistic and finding.position:
+    elif finding.realistic and finding.ordinary is False:
         start = "Real models may: logits" if of_logits else "Values"
         harm = f", for errors of up to {number(error, 2)}" if 0 < (error or 0) < math.inf else ""
         sentences.append(f"{start} {REAL} are enough{harm}.")
-    elif error is not None:
+    elif error is not None and not finding.realistic:
         sentences.append(f"Only extreme inputs: values {REAL} pass.")
     if finding.magnitude_onset:
         sentences.append(f"It starts at logits of about {number(finding.magnitude_onset, 3)}.")

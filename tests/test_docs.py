@@ -16,7 +16,7 @@ from softfuzz.cli.main import app
 ROOT = Path(__file__).parents[1]
 # The survey's snippets are run as that page is written.
 PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/survey.md"})]
-NUMBER = r"[-±]?\d[\d.,]*(e[-+]?\d+)?"
+NUMBER = r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
 
 
 def blocks(page, *languages):
@@ -24,9 +24,13 @@ def blocks(page, *languages):
     return [text.replace("\\\n", "") for language, text in found if language in languages]
 
 
-def words(text):
-    """Without the figures, whose last digits may differ between processors, or a table's marks."""
-    return " ".join(re.sub(rf"{NUMBER}|\*", "", text).split())
+def assert_shown(shown, printed):
+    """A figure's last digits may differ between processors, but a whole number may not."""
+    parts = re.split(NUMBER, " ".join(shown.split()))
+    found = re.search(NUMBER.join(map(re.escape, parts[::2])), " ".join(printed.split()))
+    assert found, printed
+    for figure, real in zip(parts[1::2], found.groups(), strict=True):
+        assert float(real) == pytest.approx(float(figure), rel=0 if figure.isdigit() else 0.1)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +51,7 @@ def test_a_pages_examples_run_and_print_what_it_shows(page, monkeypatch):
             result = subprocess.run(
                 [sys.executable, *module, *arguments], capture_output=True, text=True
             )
-            assert words(shown) in words(result.stdout + result.stderr)
+            assert_shown(shown, result.stdout + result.stderr)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

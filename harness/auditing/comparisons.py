@@ -17,7 +17,9 @@ from ..core.origins import Origin, is_the_users
 from ..references.lookup import seeded
 
 ERRORS = [float(f"{10 ** (tenths / 10):.2g}") for tenths in range(-160, 31)]
-_EXPECTED = re.compile(r"(?i)(?<![a-z])(ref|expect|desired|gold|baseline|eager|naive|want)")
+_EXPECTED = re.compile(
+    r"(?i)(?<![a-z])(ref|expect|desired|gold|baseline|eager|naive|want|torch_|hf_)|_torch"
+)
 
 
 @dataclass(frozen=True)
