@@ -67,7 +67,7 @@ if __name__ == "__main__":
     second = OtherSeeds(first.rows, int(sys.argv[1]))
     with (
         mock.patch.object(Scales, "weighed", lambda scales, *given: second.weighed(*given)),
-        mock.patch("softfuzz.auditing.tape.Tape", lambda poisons: None),
+        mock.patch("softfuzz.auditing.tape.Tape", return_value=None),
     ):
         pytest.main(arguments, [second])
     print(f"{len(second.suggested)} suggestions: {dict(second.outcomes)}")

@@ -188,10 +188,8 @@ def arguments(
     True
     """
     definition, format = op_named(op, params, causal), format_of(dtype)
-    longest, masks = (
-        min(max_n or definition.inputs.longest, definition.inputs.longest),
-        masks and definition.inputs.masks,
-    )
+    longest = min(max_n or definition.inputs.longest, definition.inputs.longest)
+    masks = masks and definition.inputs.masks
 
     def at(shape: tuple[int, int]) -> st.SearchStrategy[Array]:
         fair = (definition.inputs.batch_rows(*shape), shape[1])

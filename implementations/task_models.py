@@ -89,11 +89,9 @@ class Task:
 
     def build(self, kind: Any, settings: Settings) -> tuple[Any, str]:
         """An instance of the reference or a solution, and the Python that turns `f` into it."""
-        torch, dtype, device = (
-            require("torch", "torch"),
-            settings.dtype[0],
-            settings.device or "cpu",
-        )
+        torch = require("torch", "torch")
+        dtype = settings.dtype[0]
+        device = settings.device or "cpu"
         try:
             with torch.inference_mode(False), seeded_torch():
                 model = built(kind, self.namespace)

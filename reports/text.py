@@ -50,13 +50,9 @@ def fenced(code: str, language: str = "") -> str:
 def percent(share: float) -> str:
     if not math.isfinite(share):
         return "-" if math.isnan(share) else "NaN/inf"
-    return (
-        f"{100 * share:.0f}%"
-        if share >= 0.1
-        else f"{100 * share:.2g}%"
-        if share >= 1e-4 or not share
-        else "<0.01%"
-    )
+    if 0 < share < 1e-4:
+        return "<0.01%"
+    return f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
 def table(

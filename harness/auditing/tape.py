@@ -80,10 +80,8 @@ class Tape(Mode):
     def called(self, operator: Any, args: Any, kwargs: Any) -> Any:
         if self.paused or self.gave_up:
             return operator(*args, **kwargs)
-        tensors, changed = (
-            instances(torch.Tensor, [args, kwargs]),
-            changed_by(operator, args, kwargs),
-        )
+        tensors = instances(torch.Tensor, [args, kwargs])
+        changed = changed_by(operator, args, kwargs)
         if operator.namespace not in OWN_NAMESPACES or not all(map(is_plain, tensors)):
             return self.as_a_kernel(lambda: operator(*args, **kwargs), tensors)
         name = name_of(operator)

@@ -46,9 +46,7 @@ class SoftmaxSteps:
     skips_zeros: bool = True  # a weight or cotangent of 0 silences that log's infinity
     absorbed: Change | None = None  # if given, log p is x less what this makes of the logsumexp
     squared_total: Change | None = None  # if given, the gradient divides by what this makes of it
-    stores_output: bool = (
-        False  # the gradient's Σ p·g is from the forward pass, as in flash kernels
-    )
+    stores_output: bool = False  # Σ p·g comes from the forward pass, as in flash kernels
     recomputes: bool = False  # the gradient of log p divides again, and does not take exp(log p)
 
     def evaluate(self, step: Step, operands: Sequence[Array]) -> Any:

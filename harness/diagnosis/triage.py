@@ -157,10 +157,8 @@ class Triage:
         # It has failed after a reset, and under --quick there are no rows to spare for more.
         resets = bool(trial.case.before) or not self.scope.space.quick
         grade = self.searched.judge.grade
-        tester, fit = (
-            self._limited_tester(grade, resets),
-            functools.partial(self.scope.fit, kind=kind),
-        )
+        tester = self._limited_tester(grade, resets)
+        fit = functools.partial(self.scope.fit, kind=kind)
         spoilt = trial.case.before and not tester.attempt(replace(trial.case, before=None)).sound
         steady = tester.repeats(trial, kind, 2)
         small = shrink(tester, trial, kind, fit) if steady and not spoilt else trial

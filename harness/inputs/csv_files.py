@@ -1,4 +1,8 @@
-"""Logits as text: a CSV file, or one typed row. What may not be logits is refused, not guessed."""
+"""Logits as text: a CSV file, or one typed row. What may not be logits is refused, not guessed.
+
+The first lines show where the rows start, and which columns hold logits. Then all rows are read.
+Last, lines and columns that may be something else are refused, each with its remedy.
+"""
 
 import array
 import itertools
@@ -78,8 +82,9 @@ def _read(file: Path) -> tuple[Array, list[str]]:
         values.frombytes(part.tobytes())
     logits = np.frombuffer(values).reshape(-1, len(table.columns))
     numbers.check_commas()
-    pairs = delimiter == "," and len(table.first) == 2 and not table.names and len(logits) > 1
-    if pairs and not numbers.has_points and not numbers.first_comma and logits[:, -1].min() >= 0:
+    has_two_cells = delimiter == "," and len(table.first) == 2 and not table.names
+    has_no_decimal_mark = not numbers.has_points and not numbers.first_comma
+    if has_two_cells and has_no_decimal_mark and len(logits) > 1 and logits[:, -1].min() >= 0:
         raise ValueError(
             "each line may be two whole numbers, or one with a decimal comma. Write numbers with "
             "a decimal point."
@@ -185,34 +190,45 @@ def _check_other_cells(table: _Table, cells: Array, lines: Array) -> None:
 
 def _refuse_counts(table: _Table, logits: Array) -> None:
     """Whole numbers that stand out from the rest may be column numbers, an index or labels."""
-    rows, n = logits.shape
     parts = np.array_split(logits, 8)  # which keeps the copies small
     whole = np.all([(np.isfinite(x) & (np.floor(x) == x)).all(axis=0) for x in parts], axis=0)
-    has_fractions, first = not whole.all(), table.first
-
-    if rows > 1 and not table.names and all(map(str.isdigit, first)):
-        distinct = len(np.unique(logits[0])) == n
-        if distinct if has_fractions else n > 1 and np.array_equal(logits[0], np.arange(n)):
-            raise ValueError(
-                f"line {table.start + 1} ({', '.join(first[:3])}, ...) may be a header of column "
-                f"numbers. Delete it, or write {first[0]}.0 if it holds logits."
-            )
-
-    written_whole = whole & [not set(first[at]) & set(".,") for at in table.columns]
-    few_are_whole = has_fractions and rows > 2 and 2 * whole.sum() <= n
-    suspect = written_whole & few_are_whole
-    if n > 1 and rows > 1:  # an index comes first
-        counts_the_rows = np.array_equal(logits[:, 0], np.arange(rows))
-        suspect[0] |= written_whole[0] and has_fractions and not whole[1]
-        suspect[0] |= counts_the_rows and (rows > 2 or not has_fractions)
-    if has_fractions and np.isin(logits[:, -1], range(n - 1)).all():  # and labels come last
-        suspect[-1] |= not whole[-2] and (logits[:, -1].any() or written_whole[-1])
-    for at in np.compress(suspect, table.columns):
+    if _may_be_column_numbers(table, logits, has_fractions=not whole.all()):
+        raise ValueError(
+            f"line {table.start + 1} ({', '.join(table.first[:3])}, ...) may be a header of column "
+            f"numbers. Delete it, or write {table.first[0]}.0 if it holds logits."
+        )
+    for at in np.compress(_may_be_counts(table, logits, whole), table.columns):
         if not table.names or "logit" not in table.names[at].lower():
             raise ValueError(
                 f"{table.title(at)} may be an index or labels, as it holds only whole numbers. "
                 f"{_FIX}"
             )
+
+
+def _may_be_column_numbers(table: _Table, logits: Array, has_fractions: bool) -> bool:
+    rows, n = logits.shape
+    if rows == 1 or table.names or not all(map(str.isdigit, table.first)):
+        return False
+    if has_fractions:  # they may be any distinct numbers, such as those of tokens
+        return bool(len(np.unique(logits[0])) == n)
+    return n > 1 and np.array_equal(logits[0], np.arange(n))
+
+
+def _may_be_counts(table: _Table, logits: Array, whole: Array) -> Array:
+    """For each column, whether it may be an index or labels. `whole` ones have no fraction."""
+    (rows, n), has_fractions = logits.shape, not whole.all()
+    written_whole = whole & [not set(table.first[at]) & set(".,") for at in table.columns]
+    few_are_whole = has_fractions and rows > 2 and 2 * whole.sum() <= n
+    suspect: Array = written_whole & few_are_whole
+    # An index comes first. It stands out from the next column, or it counts the rows.
+    if n > 1 and rows > 1:
+        counts_the_rows = np.array_equal(logits[:, 0], np.arange(rows))
+        suspect[0] |= written_whole[0] and has_fractions and not whole[1]
+        suspect[0] |= counts_the_rows and (rows > 2 or not has_fractions)
+    # Labels come last, and each is the number of another column.
+    if has_fractions and np.isin(logits[:, -1], range(n - 1)).all():
+        suspect[-1] |= not whole[-2] and (logits[:, -1].any() or written_whole[-1])
+    return suspect
 
 
 def _refuse_an_odd_name(table: _Table) -> None:

@@ -45,10 +45,8 @@ class Comparison:
 
     def mismatches(self, part: Piece | None = None) -> dict[int, Mismatch]:
         """Of all its values, or of a part. Raises the device's own error if no piece fits on it."""
-        record, out_of_memory = (
-            self.record,
-            getattr(sys.modules.get("torch"), "OutOfMemoryError", ()),
-        )
+        record = self.record
+        out_of_memory = getattr(sys.modules.get("torch"), "OutOfMemoryError", ())
         with plain_arithmetic():
             if isinstance(record, Opaque):
                 return self._by_calls(record)

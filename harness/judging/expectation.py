@@ -142,7 +142,9 @@ class Expectation:
         if self.precision.accuracy:
             signed = beyond(signed, self.precision.promised(self.true))
         finite = np.isfinite(used.sum())
-        if self.claim.shape:  # a NaN there is no verdict, but a NaN here must stay
+        if self.claim.shape:
+            # NaN from the row-shape check means that it can't tell, so fmax passes over it. NaN in
+            # `used` marks a lost output, which `where` keeps.
             judged = True if finite and self.budget.max() < np.inf else used > 0
             np.fmax(used, self.claim.shape(signed), out=used, where=judged)
         ulps = self._ulps(got, error)

@@ -272,10 +272,8 @@ def judged(
     """For each output of the reference. Use under `plain_arithmetic`."""
     tests = []
     for got, true, precision in zip(results, noise.true, precisions, strict=True):
-        got, true = (
-            real_parts(arrays.floats_in(arrays.beside(true, got), "float64")),
-            real_parts(true),
-        )
+        got = real_parts(arrays.floats_in(arrays.beside(true, got), "float64"))
+        true = real_parts(true)
         if arrays.holds_floats(true):
             tests.append(FloatTest(got, true, precision, schedule, pooled))
         else:

@@ -15,11 +15,9 @@ Key = tuple[Origin, str, int]  # an operator's line, its name, and its turn ther
 class _Trace(Mode):
     def __init__(self, see: Callable[[Key, torch.Tensor], None]) -> None:
         super().__init__()
-        self.see, self.turns, self.origins = (
-            see,
-            Counter[object](),
-            Origins(first_difference.__code__),
-        )
+        self.see = see
+        self.turns = Counter[object]()
+        self.origins = Origins(first_difference.__code__)
 
     def called(self, operator: Any, args: Any, kwargs: Any) -> Any:
         result, name = operator(*args, **kwargs), name_of(operator)

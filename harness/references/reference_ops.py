@@ -169,10 +169,8 @@ def with_reference(op: Op, call: Any, case: Case, transposed: bool, device: str 
     returns = _returns(
         op, case, [shape[::-1] if transposed else shape for shape in shapes_of(record)]
     )
-    effort, inputs = (
-        max(op.effort, work_of(record) // op.view.table(case).size),
-        replace(op.inputs, fit=partial(_with_realistic_cotangents, op.inputs.fit)),
-    )
+    effort = max(op.effort, work_of(record) // op.view.table(case).size)
+    inputs = replace(op.inputs, fit=partial(_with_realistic_cotangents, op.inputs.fit))
     if effort > HEAVY:
         inputs = replace(inputs, longest=min(inputs.longest, LONGEST_IF_HEAVY))
     if op.signature.by_rows and not all(returns.values()):  # it sums over the batch

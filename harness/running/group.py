@@ -132,10 +132,8 @@ class _Group:
                 Observer(plan.blank_entry, self.space, baseline.updating) if watched else None
             )
             known = {region.kind for entry in entries for region in entry.regions}
-            from_file, tolerated = (
-                settings.inputs is not None,
-                KINDS if baseline.updating else known,
-            )
+            from_file = settings.inputs is not None
+            tolerated = KINDS if baseline.updating else known
             self.hunts.append(
                 Hunt(
                     runner,

@@ -188,9 +188,8 @@ class _Chooser:
             below = (size for size in ROUND_SIZES if size < min(sizes))
             limits["--max-abs"] = list(map(FORMATS["float64"].shortest, below))
         onsets = [each.onset for each in findings if each.onset]
-        if (
-            onsets or sizes
-        ) and not self.plan.op.lengths:  # a sum of exponentials overflows sooner on a long row
+        # A sum of exponentials overflows sooner on a long row, so a fault of size counts too.
+        if (onsets or sizes) and not self.plan.op.lengths:
             limits["--max-n"] = _lengths(min([*onsets, case.n]), SHORT)
         if any(Trigger.BATCH in each.triggers for each in findings):
             limits["--max-rows"] = _lengths(case.rows, 1)

@@ -210,8 +210,6 @@ def _sample(op: Op, settings: Settings) -> Case:
     rows = n if settings.square else min(SAMPLE_ROWS, settings.max_rows or SAMPLE_ROWS)
     draw = Draw(np.random.default_rng(0), FORMATS["float32"], rows, n)
     with np.errstate(all="ignore"):
-        x, sizes = (
-            draw.format.round(2 * draw.noise()),
-            {"batch": SAMPLE_BATCH, "heads": SAMPLE_HEADS},
-        )
+        x = draw.format.round(2 * draw.noise())
+        sizes = {"batch": SAMPLE_BATCH, "heads": SAMPLE_HEADS}
         return op.inputs.fit(draw.format, op.drawn(draw, x, sizes), None)

@@ -81,10 +81,8 @@ def note_rounded_buffers(lineage: Lineage, model: Module, running: Module) -> No
 def _before_rounding(x: torch.Tensor) -> torch.Tensor | None:
     """A ramp that has turned into stairs was rounded, and is smoothed again. All else is exact."""
     values = as_array(torch.atleast_1d(x)).astype(np.float32)
-    rises, spacing = (
-        np.abs(np.diff(values)),
-        np.ldexp(torch.finfo(x.dtype).eps, np.frexp(values)[1] - 1),
-    )
+    rises = np.abs(np.diff(values))
+    spacing = np.ldexp(torch.finfo(x.dtype).eps, np.frexp(values)[1] - 1)
     flat, least = (rises == 0) & (values[..., 1:] != 0), rises == spacing[..., 1:]
     if min(flat.sum(), least.sum()) < FEWEST_LEVELS or len(np.unique(values)) < FEWEST_LEVELS:
         return None

@@ -36,9 +36,7 @@ class SiteCall:
     is_judged: bool  # of a loop's many calls, most are only counted
     kind: str = ""  # if that does not follow from its operators
     names: set[str] = field(default_factory=set)  # of those operators
-    results: dict[Step, SampledResult] = field(
-        default_factory=dict
-    )  # that no later step of it has read
+    results: dict[Step, SampledResult] = field(default_factory=dict)  # that it has not read itself
     rows: SampledRows | None = None  # of its scores
     calls: int = 1  # of its softmax
     is_unshifted: bool = False  # it takes exp of its scores as they are

@@ -124,10 +124,8 @@ class Shadows:
         if not is_custom and (is_view(operator) or not all(map(is_plain, tensors))):
             return None
         shadows = {id(x): self._shadow(x) for x in tensors if is_plain(x) and x.is_floating_point()}
-        changed, has_shadows = (
-            changed_by(operator, args, kwargs),
-            any(x is not None for x in shadows.values()),
-        )
+        changed = changed_by(operator, args, kwargs)
+        has_shadows = any(x is not None for x in shadows.values())
         # A site answers for its softmax, and the wide run follows the real run's choices.
         taken_as_it_is = (
             name in SOFTMAXES

@@ -114,9 +114,8 @@ class ModelRun:
                 raise
             except (Exception, SystemExit) as error:
                 place = raised_at(error)
-                self.obstacle = f"the model raised {describe(error)}" + f", at {place}" * bool(
-                    place
-                )
+                where = f", at {place}" if place else ""
+                self.obstacle = f"the model raised {describe(error)}{where}"
         was_compiled = any(each._compiled_call_impl for each in self.original.modules())
         if dtype and (self.watcher.ran_the_original or was_compiled or not self._ran_in(dtype)):
             self.obstacle = self.obstacle or NOT_CAST.format(dtype)
@@ -144,10 +143,8 @@ class ModelRun:
         cell = replace(cell, sites=tuple(watcher.ledger.rows.values()), layers=tuple(layers))
         if watcher.ran_compiled_code and twins.first_call and not self.obstacle:
             try:
-                outputs, cell = (
-                    [*filter(None, [self._output_again()])],
-                    replace(cell, notes=(COMPILED,)),
-                )
+                outputs = [*filter(None, [self._output_again()])]
+                cell = replace(cell, notes=(COMPILED,))
             except Exception as error:
                 self.obstacle = f"its compiled code raised {describe(error)}"
         cell = replace(cell, output=max(outputs, key=lambda each: each.harm, default=None))
@@ -189,15 +186,10 @@ def _run(watcher: Watcher, model: Module, inputs: Any, grad: bool) -> None:
         if callable(inputs):
             result = inputs(model)
         else:
-            args = (
-                ()
-                if isinstance(inputs, Mapping)
-                else (inputs,)
-                if isinstance(inputs, torch.Tensor)
-                else inputs
-            )
+            args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
+            args = [args] if isinstance(args, torch.Tensor) else args
             with torch.set_grad_enabled(grad):
-                result = model(*args, **inputs if isinstance(inputs, Mapping) else {})
+                result = model(*args, **kwargs)
         watcher.close()
         gradients = [each.grad for each in weights] if grad else []
         if grad and not watcher.went_back:

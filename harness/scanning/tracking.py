@@ -72,35 +72,26 @@ class Tracker:
         storages = list(map(self.lineage.storage, operands))
         if is_view(operator):
             return bool(storages[0].steps)
-        seeded = torch.Tag.nondeterministic_seeded in operator.tags and not fused.is_attention(name)
-        unsteady = seeded or (torch.Tag.dynamic_output_shape in operator.tags and name != "index")
-        weighty = name in (*PRODUCTS, "_to_copy") and any(each.is_weight for each in storages)
-        unfollowed = "empty" in name or "::" in name or name == "nll_loss_backward"
-        return not (unsteady or weighty or unfollowed)
+        tags = operator.tags
+        is_random = torch.Tag.nondeterministic_seeded in tags and not fused.is_attention(name)
+        shape_may_change = torch.Tag.dynamic_output_shape in tags and name != "index"
+        reads_weights = name in (*PRODUCTS, "_to_copy") and any(x.is_weight for x in storages)
+        has_no_rule = "empty" in name or "::" in name or name == "nll_loss_backward"
+        return not (is_random or shape_may_change or reads_weights or has_no_rule)
 
     def record(self, done: Operation, read: Any) -> list[Step]:
         """`read` has its arguments as steps, if it takes any. Returns those of its results."""
         steps = self._steps(done, read) if read else []
+        for step in steps:
+            program.stamp(step, done.origin)
+        if not done.is_view:
+            self._describe_new_values(done, steps)
         depth = 1 + max((self.fact(each).depth for each in instances(Step, read)), default=0)
-        for each in steps:
-            program.stamp(each, done.origin)
-        found = self._overflow(done, steps)
-        for at, x in enumerate(done.results):
-            storage, step = self.lineage.storage(x), steps[at] if at < len(steps) else None
-            peak = storage.peak
-            if not done.is_view:
-                storage.overflow, storage.peak = found[at]
-                self._describe(done, x, step)
-            if (
-                step
-                and step.holds_floats
-                and depth < (LONGEST_CHAIN if step.size > 1 else LONGEST_TOTAL)
-            ):
+        for x, step in zip(done.results, steps, strict=False):
+            if step.holds_floats and depth < (LONGEST_CHAIN if step.size > 1 else LONGEST_TOTAL):
                 self.lineage.write(x, step, done.is_view)
-            if step and step not in self.facts:
-                self.facts[step] = Facts(
-                    depth, newest_node(), peak if done.is_view else storage.peak
-                )
+            if step not in self.facts:
+                self.facts[step] = Facts(depth, newest_node(), self.lineage.storage(x).peak)
                 if _is_a_summary(done, x):
                     self.lineage.shortcuts[step] = x.clone()
         return steps
@@ -108,13 +99,18 @@ class Tracker:
     def fact(self, step: Step) -> Facts:
         return self.facts.get(step, _NO_FACTS)
 
-    def _describe(self, done: Operation, x: torch.Tensor, step: Step | None) -> None:
-        storage, operands = self.lineage.storage(x), done.operands
-        storage.unwritten = "empty" in done.name and x.numel() > 0
-        if not step and any(self.lineage.storage(each).is_weight for each in operands):
-            storage.is_weight = done.name == "_to_copy"
-            if done.name in ("mm", "addmm") and not done.kwargs:
-                self.lineage.made_by(storage, by_a_layer(done.origin, x, operands))
+    def _describe_new_values(self, done: Operation, steps: Sequence[Step]) -> None:
+        """In the storage of each result: its peak, any overflow, and the layer that made it."""
+        # A result may overwrite an operand, so all are looked at before any storage changes.
+        found = [self._overflow_and_peak(done, at, steps) for at in range(len(done.results))]
+        for at, x in enumerate(done.results):
+            storage = self.lineage.storage(x)
+            storage.overflow, storage.peak = found[at]
+            storage.unwritten = "empty" in done.name and x.numel() > 0
+            if at >= len(steps) and any(self.lineage.storage(y).is_weight for y in done.operands):
+                storage.is_weight = done.name == "_to_copy"  # as under autocast
+                if done.name in ("mm", "addmm") and not done.kwargs:
+                    self.lineage.made_by(storage, by_a_layer(done.origin, x, done.operands))
 
     def _steps(self, done: Operation, read: Any) -> list[Step]:
         operator, name, (args, kwargs) = done.operator, done.name, read
@@ -143,30 +139,30 @@ class Tracker:
 
         def loss(log_p: torch.Tensor) -> torch.Tensor:
             terms: torch.Tensor = -log_p * weights
-            return (terms, terms.sum() / weights.sum(), terms.sum())[given["reduction"]].reshape(
-                shape
-            )
+            unreduced_mean_and_sum = terms, terms.sum() / weights.sum(), terms.sum()
+            return unreduced_mean_and_sum[given["reduction"]].reshape(shape)
 
         return Step("sum", Kind.SUM, loss, [self.lineage.read(picked)], shape, dtype_of(x))
 
-    def _overflow(
-        self, done: Operation, steps: Sequence[Step]
-    ) -> list[tuple[FirstOverflow | None, float]]:
-        """For each result: where its NaN or +inf came from, if it has any; and its peak."""
-        found: list[tuple[FirstOverflow | None, float]] = []
-        for at, x in enumerate(() if done.is_view else done.results):
-            auxiliary = at > 0 and fused.is_attention(done.name) and "backward" not in done.name
-            low, high = (0, 0) if "empty" in done.name or auxiliary else _range(x)
-            # Elsewhere −inf is a mask.
-            if high < math.inf and (low > -math.inf or done.name not in PRODUCTS):
-                found.append((None, max(high, -low) if low > -math.inf else 0))
-                continue
-            earlier = (self.lineage.storage(each).overflow for each in done.operands)
-            others = [each for each in done.operands if each is not x]
-            given = not all(_range(each)[1] < math.inf for each in others) or not done.operands
-            own = FirstOverflow(done.module, done.name, dtype_of(x), done.origin, steps, given)
-            found.append((next(filter(None, earlier), own), 0))
-        return found
+    def _overflow_and_peak(
+        self, done: Operation, at: int, steps: Sequence[Step]
+    ) -> tuple[FirstOverflow | None, float]:
+        """Of one result: where its NaN or +inf came from, if it has any; and its largest size."""
+        x = done.results[at]
+        is_a_statistic = at > 0 and fused.is_attention(done.name) and "backward" not in done.name
+        if "empty" in done.name or is_a_statistic:  # which may hold anything
+            return None, 0
+        low, high = _range(x)
+        if high < math.inf and low > -math.inf:
+            return None, max(high, -low)
+        if high < math.inf and done.name not in PRODUCTS:  # its −inf is a mask
+            return None, 0
+        for operand in done.operands:
+            if earlier := self.lineage.storage(operand).overflow:
+                return earlier, 0
+        others = [each for each in done.operands if each is not x]
+        was_given = not done.operands or not all(_range(each)[1] < math.inf for each in others)
+        return FirstOverflow(done.module, done.name, dtype_of(x), done.origin, steps, was_given), 0
 
     def read(self, args: Any, kwargs: Any) -> Any:
         return with_tensors(self.lineage.read, [args, kwargs])

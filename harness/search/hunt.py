@@ -138,7 +138,9 @@ class Hunt:
             key = kept_as(failure)
             if key not in self.failures or failure.rank < self.failures[key].rank:
                 self.failures[key] = failure
-            if vetted:  # later failures are not, so no fluke among them may take this one's place
+            # A confirmed failure is also kept under a key of its own, since a later one that
+            # replaces it above may turn out to be a fluke of the noise.
+            if vetted:
                 self.failures.setdefault((failure.kind, "", -1), failure)
         for kind in (kind for kind in trial.faults if kind in FATAL_KINDS):
             if trial.batch:

@@ -39,7 +39,7 @@ class KernelRunner:
         """`deadline` is by `time.monotonic`."""
         check_float_mode(format)
         self.kernel, self.format, self.deadline = kernel, format, deadline
-        self.rows = self.restarts = 0  # so far
+        self.rows = 0  # that it has been sent
         self.previous: Case | None = None
         self.canary: Case | None = None  # the first case that it answered
         self.died = False  # it has crashed or hung
@@ -82,7 +82,6 @@ class KernelRunner:
         return trial
 
     def restart(self) -> None:
-        self.restarts += 1
         if not self.kernel.restart():
             self.stop(StopReason.SPOILT)
 

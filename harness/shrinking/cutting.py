@@ -1,5 +1,6 @@
 """Shrink a case by dropping rows, columns and heads, and by clearing channels."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -13,25 +14,33 @@ from .shrinker import Shrinker
 from .simplicity import FEW_VALUES, channel_axes, holders, in_use, used_channels
 from .values import flatten
 
+LONG_AXIS = 64  # past this, a few probes first ask whether the length itself is the fault
+
 
 def cut(shrinker: Shrinker) -> None:
-    sizes = shrinker.case.sizes
-    for axis in sorted(sizes, key=sizes.__getitem__)[::-1] if shrinker.reshapes else ():
-        _cut_axis(shrinker, axis)
-    axes = [axis for axis in sizes if axis not in shrinker.op.inputs.fixed_axes]
-    for axis in (axis for axis in axes if axis not in ("rows", "n", "d")):
-        _cut_axis(shrinker, axis)
+    """The axes that are cheapest to lose go first: batches and heads, then rows, then columns."""
+    sizes, fixed = shrinker.case.sizes, shrinker.op.inputs.fixed_axes
+    if shrinker.reshapes:  # the examples' axes have no meaning, so the longest goes first
+        for axis in sorted(sizes, key=sizes.__getitem__)[::-1]:
+            _cut_axis(shrinker, axis)
+    axes = [axis for axis in sizes if axis not in fixed]
+    for axis in axes:
+        if axis not in ("rows", "n", "d"):
+            _cut_axis(shrinker, axis)
     if "rows" in axes:
         if shrinker.case.rows > SHORT and not _keep_few(shrinker, "rows"):
             _make_alike(shrinker, "rows")
         _cut_axis(shrinker, "rows")
     if "n" in axes and shrinker.case.n > SHORT:
         _keep_few(shrinker, "n")
-    for axis in shrinker.op.inputs.fixed_axes:
+
+    for axis in fixed:
         _clear_channels(shrinker, axis)
     for axis in channel_axes(shrinker.op):
         _used_channels_first(shrinker, axis)
-    if "n" in axes and shrinker.case.n > SHORT:  # first, since a flat row can then be cut anywhere
+
+    # A row that is still long needs its length. Once it is flat, it can be cut anywhere.
+    if "n" in axes and shrinker.case.n > SHORT:
         if shrinker.op.signature.by_rows:
             flatten(shrinker, "x")
         else:
@@ -41,57 +50,61 @@ def cut(shrinker: Shrinker) -> None:
 
 
 def _make_alike(shrinker: Shrinker, axis: str) -> None:
-    """One entry repeated can be cut anywhere. Failing that, a second stays at one end."""
+    """Fill the axis with one notable entry; or in a row, with one, and a second at either end."""
     case, notable = shrinker.case, shrinker.notable(axis)
     length = case.sizes[axis]
     for at in notable:
         alike = case.take(axis, np.full(length, at))
-        # Plain labels sit on the loser, which raises the loss.
+        # A plain label points at the lowest logit. Its loss is large, and so may keep the failure.
         if shrinker.offer(alike) or shrinker.offer(plain_sides(shrinker.space, alike)):
             return
-    for at in notable if axis == "n" else ():
-        for other in notable:
-            filler = [other] * (length - 1)
-            if at != other and shrinker.first(
-                case.take(axis, np.array(kept)) for kept in ([*filler, at], [at, *filler])
-            ):
-                return
+    if axis != "n":
+        return
+    for single, repeated in itertools.permutations(notable, 2):
+        filler = [repeated] * (length - 1)
+        orders = [*filler, single], [single, *filler]
+        if shrinker.first(case.take(axis, np.array(order)) for order in orders):
+            return
 
 
 def _keep_few(shrinker: Shrinker, axis: str) -> bool:
+    """Keep only the most notable position; or it and another; or another alone; or all of those."""
     first, *others = shrinker.notable(axis)
-    choices = [[first], *(sorted([first, other]) for other in others), *([at] for at in others)]
-    return any(
-        shrinker.take(shrinker.case, axis, kept) for kept in (*choices, sorted([first, *others]))
-    )
+    pairs = [sorted([first, other]) for other in others]
+    choices = [[first], *pairs, *([other] for other in others), sorted([first, *others])]
+    return any(shrinker.take(shrinker.case, axis, kept) for kept in choices)
 
 
 def _cut_axis(shrinker: Shrinker, axis: str) -> None:
-    extent = shrinker.space.extent(axis)
     if shrinker.case.sizes[axis] == 1:
         return
     _keep_few(shrinker, axis)
-    for way in range(3):
-        case, length = shrinker.case, shrinker.case.sizes[axis]
-        notable = shrinker.notable(axis)
-        # From the most wanted position to the least: the notable ones, the start, or the end.
-        everything = np.arange(length)
-        notable_first = np.r_[notable, np.delete(everything, notable)]
-        order = (notable_first, everything, everything[::-1])[way]
 
-        def fails(size: int, case: Case = case, order: Array = order) -> bool:
-            return size >= len(order) or shrinker.take(case, axis, np.sort(order[:size]))
+    def positions() -> Array:
+        return np.arange(shrinker.case.sizes[axis])
 
-        edges = (2**power + step for power in range(length.bit_length()) for step in (0, 1))
-        if extent.only and not shrinker.reshapes:
-            next(filter(fails, sorted(extent.only)), None)
-        elif length <= 64 or not _is_edge(fails, length):
-            first_failing(fails, [*sorted({size for size in edges if size < length}), length])
-    if shrinker.case.sizes[axis] <= FEW_VALUES:
-        for position in reversed(range(shrinker.case.sizes[axis])):
-            shrinker.take(
-                shrinker.case, axis, np.delete(np.arange(shrinker.case.sizes[axis]), position)
-            )
+    notable = shrinker.notable(axis)
+    _keep_fewest(shrinker, axis, np.r_[notable, np.delete(positions(), notable)])
+    _keep_fewest(shrinker, axis, positions())
+    _keep_fewest(shrinker, axis, positions()[::-1])
+    if len(positions()) <= FEW_VALUES:
+        for position in positions()[::-1]:
+            shrinker.take(shrinker.case, axis, np.delete(positions(), position))
+
+
+def _keep_fewest(shrinker: Shrinker, axis: str, order: Array) -> None:
+    """Keep as few positions from the start of this order as still fail."""
+    case, length, declared = shrinker.case, len(order), shrinker.space.extent(axis).only
+
+    def fails(size: int) -> bool:
+        return size >= length or shrinker.take(case, axis, np.sort(order[:size]))
+
+    if declared and not shrinker.reshapes:
+        any(map(fails, sorted(declared)))
+    elif length <= LONG_AXIS or not _is_edge(fails, length):
+        # Kernels change their path at a power of two, or just past one.
+        edges = {2**power + step for power in range(length.bit_length()) for step in (0, 1)}
+        first_failing(fails, [*sorted(size for size in edges if size < length), length])
 
 
 def _is_edge(fails: Callable[[int], bool], length: int) -> bool:

@@ -65,10 +65,8 @@ def without_nan(space: Space, case: Case) -> Case:
 
 @in_every_view
 def without_infinite_rows(space: Space, case: Case) -> Case:
-    x, empty = (
-        space.op.view.table(case),
-        space.op.visible(case).max(axis=1, keepdims=True) == -np.inf,
-    )
+    x = space.op.view.table(case)
+    empty = space.op.visible(case).max(axis=1, keepdims=True) == -np.inf
     case = space.with_logits(case, np.where(empty | (x == np.inf), peaks(space, case), x))
     return with_masks_open(case, empty)
 

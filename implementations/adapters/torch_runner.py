@@ -89,10 +89,8 @@ class TorchRunner:
     def _called(
         self, arguments: Callable[[], Iterator[torch.Tensor]], poison: int, wrap: int = 0
     ) -> Any:
-        self.guards, had_a_compiler = (
-            _Guards(poison, self.poisoned, wrap),
-            "torch._dynamo" in sys.modules,
-        )
+        self.guards = _Guards(poison, self.poisoned, wrap)
+        had_a_compiler = "torch._dynamo" in sys.modules
         with contextlib.ExitStack() as modes:
             if self.spec.signature.forward:
                 modes.enter_context(torch.inference_mode(False))
