@@ -233,6 +233,8 @@ def exactly(step: Step, operands: Sequence[AnyArray]) -> Any:
 @dataclass(frozen=True, eq=False)
 class Program:
     outputs: Sequence[Step]
+    # Whether the same code might give other steps for other floats in its arguments.
+    is_for_these_values: bool = False
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -273,6 +275,17 @@ class Program:
         for step in self.steps:
             copies[step] = change(step, replace(step, operands=[copies[x] for x in step.operands]))
         return Program([copies[each] for each in self.outputs])
+
+    def with_floats(self, arguments: Sequence[Any]) -> "Program":
+        """The same steps, from the floats in these arguments."""
+
+        def renewed(original: Step, step: Step) -> Step:
+            if step.argument is not None and step.varies:
+                x = arrays.beside(step.function(), arguments[step.argument])
+                step.function = lambda: x
+            return step
+
+        return self.changed(renewed)
 
     def in_numpy(self) -> "Program":
         """The same steps, on the host, for code that knows only NumPy."""

@@ -16,6 +16,7 @@ class Contents:
     """Of one storage."""
 
     varies: bool
+    is_an_argument: bool = False
     unfilled: bool = False  # the operator that makes its values was recorded, but not run
     known: dict[Place, Step] = field(default_factory=dict)  # since it was last changed
     # What has been put into it, in order. With none, its real values are read as they are.
@@ -32,6 +33,7 @@ class Memory:
     def __init__(self, device: torch.device) -> None:
         """The program's values are kept on that device."""
         self.device, self._storages = device, Storages(Contents.of)
+        self.has_copied_an_argument = False  # so a step other than the argument's holds its values
 
     def __getitem__(self, x: torch.Tensor) -> Contents:
         if not is_dense(x):
@@ -41,6 +43,7 @@ class Memory:
     def add_argument(self, x: torch.Tensor, place: int) -> None:
         self[x].varies = x.is_floating_point() or x.is_complex()
         self.read(x).argument = place
+        self[x].is_an_argument = True
 
     def is_constant(self, x: torch.Tensor) -> bool:
         return not self[x].writes and not self[x].varies
@@ -51,6 +54,7 @@ class Memory:
     def read(self, x: torch.Tensor) -> Step:
         contents, place = self[x], Place.of(x)
         if place not in contents.known:
+            self.has_copied_an_argument |= contents.is_an_argument
             contents.known[place] = (
                 _gathered(x, contents, place) if contents.writes else self.given(x, contents.varies)
             )
@@ -61,6 +65,7 @@ class Memory:
         contents = self[x]
         if contents.writes:
             return
+        self.has_copied_an_argument |= contents.is_an_argument
         for step in contents.known.values():
             if step.kind is Kind.GIVEN:
                 step.function = given(step.function().clone()).function

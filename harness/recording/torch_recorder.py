@@ -49,6 +49,7 @@ class Recorder(Mode):
         super().__init__()
         self.memory, self.spares_memory = Memory(device), spares_memory
         self._origins = Origins(record.__code__)
+        self.has_branched = False  # on floats, or may have raised an error for them
 
     def called(self, operator: Any, args: Any, kwargs: Any) -> Any:
         if operator.namespace == "higher_order":
@@ -79,6 +80,7 @@ class Recorder(Mode):
         results = results_of(result, changed)
         if not operator.is_view or name == "lift_fresh":
             memory.made([x for x in results if not any(x is each for each in changed)])
+        self.has_branched |= not results and any(memory[x].varies for x in tensors)
         if not results or (on_integers and all(map(_is_integer, results))):
             return result
         origin = self._origins.current()
@@ -234,7 +236,8 @@ def record(
         torch.clear_autocast_cache()
     if not all(isinstance(each, torch.Tensor | int) for each in results):
         raise OpaqueError("it returns something other than tensors")
-    return tree, Program([recorder.memory.read(torch.as_tensor(each)) for each in results])
+    outputs = [recorder.memory.read(torch.as_tensor(each)) for each in results]
+    return tree, Program(outputs, recorder.has_branched or recorder.memory.has_copied_an_argument)
 
 
 class _Called(Widening):

@@ -12,7 +12,7 @@ from ..budgets.bounded import Bounded
 from ..budgets.precision import Precision
 from ..core import program
 from ..core.arrays import as_array
-from ..core.dtypes import FORMATS, Array, Format, floats_as, wide
+from ..core.dtypes import FORMATS, Array, Format, floats_as, is_float, wide
 from ..core.errors import RefusedError, UsageError, describe
 from ..core.program import Opaque, Program
 from ..core.records import REALISTIC_COTANGENT
@@ -56,6 +56,8 @@ class Recorded:
 
     reference: Reference
     calling: Calling
+    # By op: its last record, and all that decided the steps in that.
+    _last: dict[str, tuple[object, Program]] = field(default_factory=dict, compare=False)
 
     def record(self, op: Op, precision: Precision, case: Case) -> Program | Opaque:
         record = self.unshaped(op, case)
@@ -74,7 +76,15 @@ class Recorded:
                 len(arguments), [places[name] for name in op.gradient_inputs], weights
             )
             arguments += self._cotangents(op, case)
-        return reference.record(arguments)[1]
+        # Recording takes as long as judging, and a search sends one shape many times.
+        is_small = all(isinstance(x, np.ndarray) for x in case.arguments)
+        key = is_small and [(x.shape, x.dtype, is_float(x) or x.tobytes()) for x in case.arguments]
+        if key and op.name in self._last and self._last[op.name][0] == key:
+            return self._last[op.name][1].with_floats(arguments)
+        record = reference.record(arguments)[1]
+        if key and isinstance(record, Program) and not record.is_for_these_values:
+            self._last[op.name] = key, record
+        return record
 
     def _cotangents(self, op: Op, case: Case) -> list[Array | None]:
         """One for each of the forward op's outputs. With none among its arguments, they are 1."""

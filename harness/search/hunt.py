@@ -23,7 +23,7 @@ from .runner import KernelRunner
 from .space import Space
 from .tally import Tally
 from .tester import Tester
-from .trial import FATAL_KINDS, Failure, Trial, wrong_values
+from .trial import FATAL_KINDS, PLAIN, Failure, Trial, wrong_values
 
 # A cell that has failed already is not worth more restarts and time-outs than these.
 MOST_DEATHS = {"crash": 3, "timeout": 1}
@@ -88,9 +88,13 @@ class Hunt:
 
     @property
     def has_enough(self) -> bool:
-        """Against costly examples, more failures would add time and no finding."""
-        costly = self.tester.space.op.inputs.costly and not self.watcher
-        return costly and self.failed_calls.total() >= ENOUGH_FAILURES
+        """Whether more failures would add time and no finding. A baseline needs them all."""
+        op = self.tester.space.op
+        if self.watcher or self.failed_calls.total() < ENOUGH_FAILURES:
+            return False
+        # Examples get one finding for wrong values, and ordinary ones make the best.
+        is_plain = any(x.regime == "ordinary" and x.used > PLAIN for x in self.failures.values())
+        return op.inputs.costly or (is_plain and not op.logits)
 
     def score(self, batch: Batch) -> Array | None:
         """The share of budget that each row used, if the kernel answered."""

@@ -23,7 +23,9 @@ MOST_JUDGED = 24  # results that differ, those furthest from the first
 
 
 def cases_to_repeat(space: Space, rng: np.random.Generator) -> Iterator[tuple[Case, int]]:
-    """Each with its number of calls."""
+    """Each with its number of calls. A quick search has no rows to spare for shapes of its own."""
+    if space.quick and not space.op.lengths:
+        return
     shapes = {(): 100} if space.op.lengths else OF_ATTENTION if "q" in space.op.roles else REPEATS
     for shape, count in shapes.items():
         case = ordinary_case(space, fair_shape(space, *shape) if len(shape) == 2 else shape, rng)

@@ -51,6 +51,8 @@ def sweep(space: Space, rng: np.random.Generator) -> Iterator[Batch]:
         for batch in found:
             count, elements = count + 1, elements + batch.case.size + batch.rows * batch.case.n
             yield batch
+            if turn >= len(every) and count >= FEWEST_BATCHES:
+                break
     # Strides matter most where every axis is longer than 1.
     varied = max(every, key=lambda sizes: sum(size > 1 for size in sizes.values()))
     yield from batches.strided(

@@ -312,3 +312,23 @@ def test_a_search_takes_numpy_and_jax_references(reference):
     }
     assert softfuzz.check("stable", **options)
     assert softfuzz.check("log-sum-exp", **options).findings
+
+
+def calm_if_large(x):
+    return x / 2 if x.abs().max() > 100 else x * 3
+
+
+def rewrites_its_first_row(x):
+    x[0] = x[0] * 2
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [calm_if_large, rewrites_its_first_row, lambda x: x.as_strided((6,), (2,)) * 3],
+)
+def test_a_record_is_used_again_only_where_other_values_give_the_same_steps(reference):
+    options = {"like": torch.randn(3, 4), "dtype": "float32", "framework": "torch", "quick": True}
+    options |= {"reference": reference, "max_abs": 1e6, "no_nan": True, "no_masks": True}
+    assert softfuzz.check(lambda x: reference(x.contiguous().clone()), **options).passed
+    assert not softfuzz.check(lambda x: reference(x.contiguous().clone()) * 1.001, **options)
