@@ -29,12 +29,13 @@ survey: .venv-dev/$(STAMP)
 
 # It needs PyTorch's CUDA build, so leave TORCH_INDEX unset.
 gpu: .venv-dev/$(STAMP)
-	$(DEV)/python benchmarks/gpu.py
+	$(DEV)/python benchmarks/device.py; status=$$?; $(DEV)/python benchmarks/gpu.py && exit $$status
 
-# All that the docs cite, which takes some two hours and downloads seven models. Set KERNELBENCH to
+# All that the docs cite, which takes some two hours and downloads eleven models. Set KERNELBENCH to
 # folders of its problems to run those too. It goes on past one that misses its target.
 BENCHMARKS := speed.py commands.py timing.py "assert_close.py time" "assert_close.py memory" \
-	"scan.py time" "scan.py models" detection.py hunt.py narrow.py "pairs.py 420 20" diagnosis.py \
+	waiting.py "scan.py time" "scan.py models" "scan.py fix" "blame.py tiled" \
+	detection.py hunt.py narrow.py "pairs.py 420 20" diagnosis.py \
 	blame.py references.py "noise.py sharpness" "noise.py operators" "noise.py sound" \
 	"noise.py climb" $(if $(KERNELBENCH),"tasks.py $(KERNELBENCH)")
 

@@ -18,19 +18,45 @@ from softfuzz.ops import OPS
 
 HEAD = """# Library survey
 
-What softfuzz finds in four libraries, on a CPU. Nothing here has run on a GPU. The settings are
-the defaults, but for `--quick` on attention with a mask or a parameter, and on all of JAX, which
-compiles each shape. `make survey` writes this page. It runs each reproducer shown without
-softfuzz, and stops unless the wrong value comes out again. Causes are softfuzz's own diagnosis;
-where it names none, the symptom is shown.
+## On a GPU, and in test suites
+
+With softfuzz 0.3.0 on an H100, PyTorch 2.11, CUDA 13.0 and cuDNN 9.19:
+
+| Where | Fault |
+| --- | --- |
+| cuDNN attention, PyTorch's default there | After a backward pass with a contiguous cotangent, one with a transposed cotangent is off by 1.3 to 1.9. |
+| The same | Gradients are NaN when all 64 scores are −25. |
+| `torch.cumsum` in bfloat16 | Two rows of 50,257 probabilities add up to 0.953. |
+| FlashAttention in bfloat16 | On 257 equal scores beyond 1.35e8, it gives 2 for 1. |
+| Eleven of Liger-Kernel's test files | Zeros would pass 133 of 1,295 comparisons, and an error of 10% half of the 415 in 16 bits. |
+
+This script is written from the first row, and has not itself run on a GPU:
+
+```python
+import torch
+
+q, k, v, g = torch.randn(4, 2, 3, 128, 64, device="cuda", dtype=torch.float16)
+q.requires_grad_()
+attend = torch.nn.functional.scaled_dot_product_attention
+(first,) = torch.autograd.grad(attend(q, k, v), q, g)
+(second,) = torch.autograd.grad(attend(q, k, v), q, g.transpose(1, 2).contiguous().transpose(1, 2))
+print((first - second).abs().max())  # should be near 0
+```
+
+With 0.4.0 on a CPU, [the audit](accuracy.md#audits) finds 14 blind comparisons in Liger-Kernel 0.8.7. To see one, put
+`torch.zeros_like(x1.grad)` for `x1.grad` in `test/transformers/test_swiglu.py:401`; bfloat16 still passes. In LitGPT 0.5.13,
+`tests/test_model.py:288` passes though its two Llama 3.1 models differ: only one has RoPE scaling.
+
+## On a CPU
+
+`make survey` writes these tables with default settings, but `--quick` for JAX and for attention
+with a mask or a parameter. A dash is an op or dtype that the library lacks. Each library's first
+reproducer has been run without softfuzz, and `softfuzz check LIBRARY --op OP` gives the others.
 
 {versions}; {hardware}.
-
-A dash is an op or dtype that the library lacks. Gradients go through autograd. Under each table is
-one reproducer for each cause.
 """
 SCALES = (0.003, 0.1, 2)
-QUANTISED = f"""## Quantised softmax
+QUANTISED = f"""### Quantised softmax
 
 `torch.ops.quantized.softmax`, ONNX Runtime's QLinearSoftmax and
 [LiteRT's](../examples/litert_softmax.py), at input scales of {", ".join(map(str, SCALES))}. Beside
@@ -65,24 +91,19 @@ def verdict(cell):
 
 
 def section(library, rows):
-    lines = [f"## {library}", "", f"| op | {' | '.join(USUAL_DTYPES)} |", "| --- " * 5 + "|"]
+    lines = [f"### {library}", "", f"| op | {' | '.join(USUAL_DTYPES)} |", "| --- " * 5 + "|"]
     tested = {label: cells for label, cells in rows.items() if any(cell.groups for cell in cells)}
-    lines += [f"| {label} | {' | '.join(map(verdict, cells))} |" for label, cells in tested.items()]
-    lines.append("")
-    shown = set()
+    alike = {}
     for label, cells in tested.items():
-        for finding in (finding for cell in cells for finding in cell.findings):
-            # One reproducer will do for a fault that several ops, dtypes or variants share.
-            fault = finding.cause or finding.kind
-            if fault in shown or not finding.position or finding.file:
-                continue
-            shown.add(fault)
-            confirm(finding)
-            digits = ".16g" if f"{finding.got:.9g}" == f"{finding.expected:.9g}" else ".9g"
-            values = f"{finding.got:{digits}} for {finding.expected:{digits}}"
-            title = f"{label}, {finding.dtype}: {values}"
-            lines += [f"<details><summary>{title}</summary>", ""]
-            lines += ["```python", finding.snippet + "```", "", "</details>"]
+        alike.setdefault(" | ".join(map(verdict, cells)), []).append(label)
+    lines += [f"| {', '.join(labels)} | {verdicts} |" for verdicts, labels in alike.items()]
+    lines.append("")
+    found = ((label, x) for label, cells in tested.items() for cell in cells for x in cell.findings)
+    for label, finding in [(label, x) for label, x in found if x.position and not x.file][:1]:
+        confirm(finding)
+        title = f"{label}, {finding.dtype}: {finding.got:.9g} for {finding.expected:.9g}"
+        lines += [f"<details><summary>{title}</summary>", ""]
+        lines += ["```python", finding.snippet + "```", "", "</details>"]
     return "\n".join(lines)
 
 

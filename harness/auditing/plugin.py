@@ -141,6 +141,6 @@ class Audit:
             self.lines.append(f"No report was written. {error}")
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.section("softfuzz audit")
         terminalreporter.write_line("\n".join(self.lines))

@@ -30,7 +30,7 @@ def namespace(x: AnyArray) -> Any:
 
 
 def is_on_host(x: AnyArray) -> bool:
-    return namespace(x) is np or bool(x.is_cpu)
+    return not is_tensor(x) or bool(x.is_cpu)
 
 
 def possibly(flags: AnyArray) -> bool:

@@ -66,11 +66,8 @@ def may_use_tf32(name: str, device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     backends: Any = torch.backends
-    library = backends.cudnn if "convolution" in name else backends.cuda.matmul
-    switches = getattr(library, "conv", library)  # since PyTorch 2.9
-    if hasattr(switches, "fp32_precision"):
-        return bool(switches.fp32_precision == "tf32")
-    return bool(library.allow_tf32)
+    switches = backends.cudnn.conv if "convolution" in name else backends.cuda.matmul
+    return bool(switches.fp32_precision == "tf32")
 
 
 def without_tf32(name: str, function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -217,6 +217,7 @@ def test_a_shift_in_a_fused_multiply_add_has_its_own_cause():
 
 def test_a_file_that_pytorch_cannot_load_safely_is_refused(monkeypatch):
     torch.save(torch.ones(2, 3), "new.pt", pickle_protocol=4)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.10.0"))
     with pytest.raises(softfuzz.UsageError, match="pickle protocol 4"):
         read_logits("new.pt")
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
