@@ -79,7 +79,7 @@ class Rounding:
         for before in filter(None, (rule.before for rule in rules)):
             operands = before(self, step, operands)
         if step.kind is Kind.SOFTMAX:
-            return self._softmax(step, operands)
+            return self._after(rules, step, operands, self._softmax(step, operands))
         result = step.function(*operands)
         if not step.holds_floats:
             return result
@@ -99,9 +99,13 @@ class Rounding:
         return result
 
     def _softmax(self, step: Step, operands: Arrays) -> AnyArray:
-        """The family's stable form. Each step within it has the rules of its name."""
-        format, peaks = self.format(step), peak(operands[0])
+        peaks = peak(operands[0])
         self.peaks[step] = step.operands[0], peaks
+        return self.softmax_steps(step, peaks).evaluate(step, operands)
+
+    def softmax_steps(self, step: Step, peaks: AnyArray) -> SoftmaxSteps:
+        """The family's stable form. Each step within it has the rules of its name."""
+        format = self.format(step)
 
         def fast(x: AnyArray) -> AnyArray:
             """A fast function's own error, which a 16-bit rounding would hide."""
@@ -117,7 +121,7 @@ class Rounding:
             log=lambda x: inner("log", x, log(x)),
             total=lambda x: inner("sum of exponentials", x, row_sums(x)),
             other_sums=lambda x: inner("sum in a gradient", terms := fast(x), row_sums(terms)),
-        ).evaluate(step, operands)
+        )
 
     def format(self, step: Step) -> Format:
         """The kernel's own, whatever the reference casts to; but a narrower type in it is meant."""

@@ -136,6 +136,15 @@ def through_a_logsumexp(run: Rounding, step: Step, operands: Arrays, total: AnyA
     return total * _slip(run, logits, peaks.reshape(total.shape))
 
 
+def rounded_apart(run: Rounding, step: Step, operands: Arrays, result: AnyArray) -> AnyArray:
+    """Autograd's gradient of exp(log p) is g·p − p·Σ g·p, with each p rounded by itself."""
+    if run.format(step) != run.precision.sums or not run.thorough:
+        return result
+    (x, g), (logits, peaks) = operands, run.peaks[step]
+    softmax = run.softmax_steps(step, peaks).softmax
+    return result + g * (softmax(x) * _slip(run, logits, peaks) - softmax(x))
+
+
 def _taken_in(run: Rounding, step: Step) -> Format:
     formats = [run.format(step), run.precision.inputs][: 2 if step.varies else 1]
     return min(formats, key=lambda each: each.precision)
@@ -256,6 +265,7 @@ RULES = [
     Rule((*SUMS, "cumsum"), after=in_a_plain_loop),
     Rule(("sum", "sum in a gradient"), after=from_saved_results),
     Rule(("sum", "sum of exponentials"), after=through_a_logsumexp),
+    Rule(("softmax_backward",), after=rounded_apart),
     Rule((Kind.PRODUCT,), before=in_a_matrix_unit),
     Rule(("matmul",), before=products_in_a_plain_loop),
     Rule((Kind.PRODUCT,), before=cut_short),

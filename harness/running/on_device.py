@@ -13,6 +13,7 @@ from ..core.dtypes import Array
 from ..core.errors import UsageError
 from ..core.naming import dtype_name
 from ..core.program import Opaque, Program, plain_arithmetic
+from ..diagnosis.memory import cause_in_memory
 from ..implementations.kernel import LocalKernel, Outcome
 from ..inputs.case import Case
 from ..judging.blaming import cause_of
@@ -145,11 +146,19 @@ def judge(kernel: LocalKernel, seed: int) -> Summary | Outcome:
     part = sample(comparison, seed, most) if isinstance(comparison.record, Program) else None
     mismatches = comparison.mismatches(part)
     failed = next((each for each in mismatches.values() if each.failed), None)
+
+    def outcome() -> object:
+        again, _ = kernel.on_its_own_arrays(arrays)
+        return [as_array(as_tensor(y).sum(-1)).tobytes() for y in again]
+
+    cause = None
+    if failed and kernel.binding.runner and not kernel.spec.settings.in_place:
+        cause = cause_in_memory(kernel.binding.runner, outcome)
     return Summary(
         sum(each.size for each in mismatches.values()),
         max(each.used for each in mismatches.values()),
         failed,
-        cause_of(comparison, mismatches) if failed else None,
+        (cause or cause_of(comparison, mismatches)) if failed else None,
         blindness(list(mismatches.values())),
     )
 

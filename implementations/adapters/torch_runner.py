@@ -18,6 +18,7 @@ from ..stopwatch import DeviceStopwatch, Stopwatch
 from . import guards
 from .compiled import eagerly, is_within_compiled_code
 
+LARGEST_HOUSED = 2**30  # bytes in an argument, of which that takes a second copy
 _GUARDED = """\
 def native(*tensors, unguarded=native):
     guards = Guards({poison})
@@ -70,6 +71,7 @@ class TorchRunner:
 
     def on_its_own_arrays(self, arrays: Sequence[Any], tiling: Tiling | None = None) -> Any:
         """The results stay on the device."""
+        copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
         def arguments() -> Iterator[torch.Tensor]:
             for at, (name, array) in enumerate(
@@ -79,9 +81,15 @@ class TorchRunner:
                 if tiling and tiling.batched[at]:
                     room = self.guards.room(x.numel() * tiling.count, x.dtype, x.device, name, True)
                     x = room.view(tiling.count, *x.shape).copy_(x).flatten(0, 1)
+                elif x.nbytes <= LARGEST_HOUSED and all(x.stride()):
+                    original, x = x, self._housed(x, name)
+                    copies.append((original, x))
                 yield x
 
-        return self._called(arguments, guards.POISONS[0], tiling.wrap if tiling else 0)
+        result = self._called(arguments, guards.POISONS[0], tiling.wrap if tiling else 0)
+        for original, copy in copies:  # which shows any change that the kernel has made
+            original.copy_(copy.detach())
+        return result
 
     def _housed(self, x: torch.Tensor, name: str) -> torch.Tensor:
         return x if self.stopwatch.span else self.guards.housed(x, name)

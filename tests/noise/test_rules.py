@@ -143,6 +143,24 @@ def in_float8_sums():
     return close(total, lambda a, b: a.float() @ b.float().T, a, b)
 
 
+def rounded_apart():
+    def through_its_log(x):
+        z = x / 0.7
+        top = z.amax(-1, True).detach()
+        return (z - (top + (z - top).exp().sum(-1, True).log())).exp()
+
+    def gradient(softmax, x, g):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(softmax(x), x, g)[0]
+
+    def reference(x, g):
+        return gradient(lambda x: (x / 0.7).softmax(-1), x, g)
+
+    # Where p is a half, an error that both uses of it share cancels.
+    x, g = torch.full((1, 2), 1000.0), torch.tensor([[0.0, -1.0]])
+    return close(gradient(through_its_log, x, g), reference, x, g)
+
+
 def merged_by_differences():
     q, k, v = torch.ones(1, 1), torch.tensor([[0.0]] * 4 + [[12.0]] * 4), torch.eye(8)
     return close(by_ring(q, k, v), attention, q, k, v, grade="fused")

@@ -170,3 +170,19 @@ def test_invariant_tells_when_a_rows_neighbours_matter():
 
     result = softfuzz.check(kernel, framework="torch", dtype="float32", quick=True, invariant=True)
     assert "its neighbours" in result.findings[0].mistake
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("loads", "out-of-bounds"), ("accumulates", "unwritten-memory"), ("sound", None)],
+)
+def test_large_examples_are_guarded_too(write, monkeypatch, name, cause):
+    monkeypatch.setattr("softfuzz.references.examples.LARGEST_ON_THE_HOST", 64)
+    write("k.py", KERNELS)
+    options = {"reference": lambda x: x.softmax(-1), "like": torch.randn(8, 32), "no_masks": True}
+    result = softfuzz.check(f"k.py:{name}", framework="torch", **options)
+    assert (result.passed, [each.cause for each in result.findings][:1]) == (
+        not cause,
+        [cause] * bool(cause),
+    )
+    assert not cause or result.findings[0].stage == "own size"
