@@ -23,6 +23,7 @@ MARGIN = 4.0  # after 48 runs, that is about ten standard deviations
 LOUD_DISCOUNT = 3.0
 # The geometric mean of a few runs' worst errors, times this, is under the worst of all the runs.
 POOLED_FACTOR = 1.5
+FAR = MARGIN**2  # times a value's noise. That is over twice its floor, so a factor can show.
 FEWEST_POOLED = 8  # values in a line, for their noise to say something of each other's
 LARGEST = sys.float_info.max  # the budget of a value that a run has lost
 
@@ -76,7 +77,7 @@ class CommonFactor:
 
     def of(self, errors: AnyArray) -> AnyArray:
         """A turned choice moves a few values far, which must not look like a factor."""
-        return ((errors / self._scale).clip(-MARGIN, MARGIN) * self._signal).sum()
+        return ((errors / self._scale).clip(-FAR, FAR) * self._signal).sum()
 
     def spread(self) -> AnyArray:
         return (sum(each * each for each in self.of_runs) / len(self.of_runs)) ** 0.5

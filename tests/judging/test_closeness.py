@@ -213,3 +213,16 @@ def test_a_formula_needs_no_pytorch():
         softfuzz.assert_close(np.float32([[0.25, 0.75]]), softfuzz.formula.softmax, x)
     """
     subprocess.run([sys.executable, "-P", "-c", code], check=True)
+
+
+def test_a_factor_shows_in_one_value_whose_noise_is_under_its_floor():
+    torch.manual_seed(0)
+    h, w = torch.randn(64, 256).bfloat16(), (torch.randn(2048, 256) / 16).bfloat16()
+
+    def loss(h, w):
+        return torch.nn.functional.cross_entropy(h @ w.T, torch.arange(64))
+
+    true = loss(h.double(), w.double())
+    softfuzz.assert_close(true.bfloat16(), loss, h, w)
+    with pytest.raises(AssertionError, match="times the true value"):
+        softfuzz.assert_close((true * 1.015).bfloat16(), loss, h, w)
