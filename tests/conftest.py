@@ -28,6 +28,12 @@ def _scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def one_search(monkeypatch):
+    """Spares a failing check the second search, which proves the options that it passes with."""
+    monkeypatch.setattr("softfuzz.running.group.passing_options", lambda *given: "")
+
+
+@pytest.fixture
 def write(tmp_path):
     def write(name, text):
         (tmp_path / name).write_text(textwrap.dedent(text), "utf-8")

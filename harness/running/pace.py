@@ -8,9 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..reports.text import printable, wrapped
-from ..search.batches import rows_in
 from ..search.hunt import Hunt
-from ..search.repeats import cases_to_repeat
 from ..search.sweep import sweep
 
 LONG_SECONDS = 60.0
@@ -55,11 +53,8 @@ class Forecast:
         if not telling and spent < LATEST_SECONDS:
             return
         self._estimated, space = hunts, hunts[0].tester.space
-        rng = np.random.default_rng(0)
-        calls = [(batch.rows, batch.case.n) for batch in sweep(space, rng, first=True)]
-        for case, count in cases_to_repeat(space, rng):
-            calls += [(rows_in(case.sizes), case.n)] * count
-        sizes = np.array([(1, rows, rows * n) for rows, n in calls])
+        batches = sweep(space, np.random.default_rng(0), first=True)
+        sizes = np.array([(1, batch.rows, batch.rows * batch.case.n) for batch in batches])
         paces = [hunt.pace for hunt in hunts if np.isfinite(hunt.pace).all()]
         seconds = rounds * sum((sizes * pace).max(axis=1).sum() for pace in paces)
         if seconds > LONG_SECONDS and not space.quick:

@@ -13,6 +13,8 @@ from softfuzz.running.job import baseline_name
 from zoo import kernels
 from zoo.softmax_source import MAXIMUM, SOFTMAX
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 
 def check(*variants, name="mine", **options):
     kernel = type("Kernel", variants, {})().kernel("softmax")

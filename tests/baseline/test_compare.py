@@ -8,6 +8,8 @@ from softfuzz.baseline.compare import Observed, compare
 from softfuzz.baseline.regions import Spot
 from softfuzz.core.records import VALUES, Known, Region, Reproducer
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 # A kernel that is up to 1,000 budgets off on logits over 64, in 40 of the sweep's `wide` rows.
 KNOWN = Known(
     "k",

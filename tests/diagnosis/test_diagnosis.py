@@ -12,6 +12,8 @@ from softfuzz.core.records import Interrupted
 from softfuzz.diagnosis.triggers import Trigger
 from zoo import fused_kernels, kernels
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 SOFTMAX = kernels.Textbook().kernel("softmax")
 LOG_SOFTMAX = kernels.Textbook().kernel("log_softmax")
 
@@ -182,9 +184,7 @@ def test_tf32_products_are_named_and_shrunk_to_one_channel():
 
 
 @pytest.mark.parametrize("variant", [kernels.NoShift, kernels.CubicExp, kernels.StopsAt3000])
-def test_a_quick_run_shrinks_within_its_rows(variant, monkeypatch):
-    # The search that proves an option is a second one, with rows of its own.
-    monkeypatch.setattr("softfuzz.running.group.passing_options", lambda *given: "")
+def test_a_quick_run_shrinks_within_its_rows(variant, one_search):
     rows, kernel = [], variant().kernel("softmax")
     finding = only_finding(lambda x: rows.append(len(x)) or kernel(x), max_n=None)
     assert sum(rows) <= 1500

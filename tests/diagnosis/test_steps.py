@@ -12,6 +12,8 @@ import torch
 import softfuzz
 from zoo.reported_faults import FAULTS, local, local_attention
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 SAMPLE = (
     *("capped logits in bfloat16", "no derivative of the cap", "gradient in ignored rows"),
     *("dq is unscaled", "sees one later key", "not renormalised", "bias leaks into the weights"),

@@ -7,6 +7,8 @@ import pytest
 import softfuzz
 from zoo import kernels
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 SOFTMAX = kernels.Textbook().kernel("softmax")
 # One cell of each mutant, and up to three mutants of a cause; benchmarks/diagnosis.py runs all.
 CELLS = {mutant.variant: mutant for mutant in reversed(kernels.MUTANTS)}.values()

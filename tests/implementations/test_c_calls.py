@@ -13,6 +13,8 @@ from softfuzz.implementations.kernel import Spec
 from softfuzz.implementations.loading import load
 from softfuzz.ops import op_named
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 EXAMPLE = Path(__file__).parents[2] / "examples/softmax.cpp"
 C = """
 #include <stddef.h>

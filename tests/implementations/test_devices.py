@@ -17,6 +17,8 @@ from softfuzz.inputs.logit_files import read_logits
 from zoo import attention_kernels, kernels
 from zoo.softmax_source import MAXIMUM, SOFTMAX
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 SOUND = kernels.Textbook().kernel("softmax")
 QUICK = {"dtype": "float32", "quick": True, "max_n": 9}
 ON_A_MOCK_DEVICE = """

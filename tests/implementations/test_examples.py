@@ -4,6 +4,8 @@ import pytest
 
 import softfuzz
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

@@ -9,6 +9,8 @@ import torch
 
 import softfuzz
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 QUICK = {"dtype": "float32", "max_n": 5}
 
 

@@ -15,6 +15,8 @@ from softfuzz.implementations import isolation
 from softfuzz.implementations.kernel import Spec
 from softfuzz.ops import op_named
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 # A job in the background inherits an ignored SIGINT.
 WITH_CTRL_C = """
 import signal

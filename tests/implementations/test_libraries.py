@@ -11,6 +11,8 @@ from torch.nn.functional import cross_entropy
 
 import softfuzz
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 INF = math.inf
 
 

@@ -7,6 +7,8 @@ import pytest
 
 import softfuzz
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 EXAMPLE = Path(__file__).parents[2] / "examples/softmax.c"
 SOURCE = """
 #include <math.h>

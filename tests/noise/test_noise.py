@@ -10,6 +10,8 @@ from zoo import kernels
 from zoo.plain_references import reference_of
 from zoo.sound_pairs import SOUND
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 SLIGHTLY = {"float32": 1.0002, "float16": 1.02, "bfloat16": 1.1}
 SAMPLED = [
     ("Sequential softmax", 3, "float32"),  # a plain loop loses tiny terms whole

@@ -14,7 +14,7 @@ from softfuzz.core.dtypes import USUAL_DTYPES
 from softfuzz.implementations.builtin import function_of
 from softfuzz.ops import OPS
 from zoo import attention_kernels, fused_kernels, gpu_kernels, kernels
-from zoo.sweeping import failing_ops, picked, slightly_large
+from zoo.sweeping import failing_ops, picked, side_by_side, slightly_large
 
 HALF_TYPES = ("float16", "bfloat16")
 
@@ -31,7 +31,7 @@ def test_sound_variants_pass_with_their_gradients(setting):
     variants = fused_kernels.sound_variants(params, dtype)
     targets = {"s": "stable", "v": picked(variants, params)(**params).kernel(op)}
     options = {"op": op, "params": params, "dtype": dtype, "framework": "torch"}
-    report = softfuzz.compare(targets, grad=True, quick=True, max_n=33, **options)
+    report = side_by_side(targets, grad=True, quick=True, max_n=33, **options)
     assert list(report.summary.verdict) == ["pass"] * 4, report
     assert any(failing_ops(slightly_large(targets["v"], dtype), **options))
 
@@ -46,7 +46,7 @@ def test_flash_attention_passes_with_its_gradients(setting):
         "causal": causal,
         "dtype": picked(USUAL_DTYPES[1:], setting),
     }
-    report = softfuzz.compare(
+    report = side_by_side(
         {"s": "stable", "f": flash}, grad=True, quick=True, max_n=129, framework="torch", **options
     )
     assert list(report.summary.verdict) == ["pass"] * 4, report
@@ -135,9 +135,9 @@ def rounded_gradient(x, labels):
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 def test_a_pass_says_whether_the_steps_were_float32(dtype):
     options = {"op": "cross_entropy_grad", "dtype": dtype, "quick": True, "max_n": 8}
-    summary = softfuzz.compare([gradient, rounded_gradient], **options).summary
+    summary = side_by_side([gradient, rounded_gradient], **options).summary
     assert summary[["verdict", "inside"]].values.tolist() == [["pass", "float32"], ["pass", dtype]]
-    strict = softfuzz.compare([gradient, rounded_gradient], inside="float32", **options)
+    strict = side_by_side([gradient, rounded_gradient], inside="float32", **options)
     assert list(strict.summary.verdict) == ["pass", "fail"]
 
 

@@ -22,6 +22,8 @@ from softfuzz.running.job import ops_for
 from softfuzz.running.replay import replay
 from zoo.reference_pairs import PAIRS
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 SMALL = {"dtype": "float32", "max_n": 9, "max_rows": 33}
 
 

@@ -10,6 +10,8 @@ from softfuzz.implementations.isolation import Kernels
 from softfuzz.reports.storage import read_baseline, read_run
 from softfuzz.running.replay import replay
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 STORED, SECOND = (Path(__file__).with_name(name) for name in ("format_1", "format_2"))
 # Each was written by version 0.1.0, from `naive` in float32 with `--n 2` and these options.
 FOLDERS = (STORED, STORED / "gradient", STORED / "attention")

@@ -9,6 +9,8 @@ import torch
 
 import softfuzz
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 SMALL = {"framework": "torch", "dtype": "float32", "max_n": 9, "max_rows": 9}
 KERNELS = """
 import ctypes, numpy as np, torch

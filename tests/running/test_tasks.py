@@ -6,6 +6,8 @@ import pytest
 
 import softfuzz
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 TASK = """
 import torch
 from torch import nn

@@ -14,6 +14,8 @@ import softfuzz
 from zoo import kernels
 from zoo.softmax_source import MAXIMUM, SOFTMAX
 
+pytestmark = pytest.mark.usefixtures("one_search")
+
 SOUND = kernels.Textbook().kernel("softmax")
 QUICK = {"dtype": "float32", "quick": True, "max_n": 33}
 

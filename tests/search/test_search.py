@@ -10,7 +10,9 @@ import pytest
 import softfuzz
 from softfuzz.oracle.plain import Plain
 from zoo import kernels
-from zoo.sweeping import failing_ops, picked, slightly_large
+from zoo.sweeping import failing_ops, picked, side_by_side, slightly_large
+
+pytestmark = pytest.mark.usefixtures("one_search")
 
 SOFTMAX = kernels.Textbook().kernel("softmax")
 
@@ -29,7 +31,7 @@ def test_sound_variants_raise_no_alarm(op):
     dtype = picked(("float64", "float32", "float16", "bfloat16"), op)
     targets = {variant.__name__: variant().kernel(op) for variant in variants} | {"s": "stable"}
     longest = 129 if op in ("attention", "linear_classifier") else 1025
-    report = softfuzz.compare(targets, op=op, dtype=dtype, max_n=longest, max_rows=1025)
+    report = side_by_side(targets, op=op, dtype=dtype, max_n=longest, max_rows=1025)
     assert set(report.summary.verdict) == {"pass"}, report
     large = slightly_large(kernels.Textbook().kernel(op), dtype)
     assert any(failing_ops(large, op=op, dtype=dtype))
@@ -37,7 +39,7 @@ def test_sound_variants_raise_no_alarm(op):
 
 @pytest.mark.parametrize("op", ["log_softmax", "cross_entropy_grad", "log_softmax_vjp"])
 def test_only_the_accurate_built_in_meets_the_accurate_grade(op):
-    report = softfuzz.compare(
+    report = side_by_side(
         ["accurate", "stable"], op=op, dtype="float32", grade="accurate", max_n=257, max_rows=257
     )
     assert list(report.summary.verdict) == ["pass", "fail"]
@@ -45,7 +47,7 @@ def test_only_the_accurate_built_in_meets_the_accurate_grade(op):
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16"])
 def test_naive_softmax_overflows_and_underflows_where_exp_does(dtype):
-    row = softfuzz.compare(["naive"], dtype=dtype, max_n=4).overflow.iloc[0]
+    row = side_by_side(["naive"], dtype=dtype, max_n=4).overflow.iloc[0]
     info = np.finfo(dtype)
     vanishes = math.log(info.smallest_subnormal) - math.log(2)
     assert row.overflow_onset == pytest.approx(math.log(info.max), abs=0.01)
@@ -57,14 +59,14 @@ def test_the_length_onset_is_exact():
     def zeros_past_700(x):
         return SOFTMAX(x) * (x.shape[1] <= 700)
 
-    report = softfuzz.compare([zeros_past_700], dtype="float32", max_n=1025)
+    report = side_by_side([zeros_past_700], dtype="float32", max_n=1025)
     assert report.overflow.length_onset[0] == 701
     assert report.overflow.lost_to_zero_outputs[0] > 0
 
 
 def test_one_seed_gives_one_result_whatever_the_company():
     def cell(seed, *company):
-        report = softfuzz.compare([*company, "stable"], dtype="float32", seed=seed, max_n=33)
+        report = side_by_side([*company, "stable"], dtype="float32", seed=seed, max_n=33)
         return repr(replace(report.run.cells[-1], seconds=0, timing=None, settings=None))
 
     assert cell(1) == cell(1, "naive") != cell(2)

@@ -4,10 +4,14 @@ import zlib
 
 import numpy as np
 
+from softfuzz.core.dtypes import USUAL_DTYPES
+from softfuzz.core.naming import name_of
 from softfuzz.core.settings import parse_settings
 from softfuzz.implementations.isolation import Kernels
+from softfuzz.reports.report import Report
 from softfuzz.running.group import SWEEP_SEED, tester_for
-from softfuzz.running.job import Plan, ops_for
+from softfuzz.running.job import Job, Plan, ops_for
+from softfuzz.running.runs import run_jobs
 from softfuzz.search.sweep import sweep
 
 # Factors that are a few times what each dtype's rounding can explain.
@@ -42,3 +46,13 @@ def failing_ops(kernel, **options):
         with np.errstate(all="ignore"):
             if any(tester.attempt(batch.case, fresh=False).faults for batch in batches):
                 yield op
+
+
+def side_by_side(targets, **options):
+    """As `softfuzz.compare`, with no time spent on timing."""
+    if not isinstance(targets, dict):
+        targets = {name_of(target): target for target in targets}
+    settings = parse_settings(options)
+    jobs = [Job(name, target, settings) for name, target in targets.items()]
+    with Kernels(isolate=False) as kernels:
+        return Report(run_jobs(jobs, kernels, USUAL_DTYPES))
