@@ -15,7 +15,7 @@ compare: .venv/$(STAMP)
 	$(RUN)/softfuzz compare
 
 test: .venv-dev/$(STAMP)
-	OMP_NUM_THREADS=1 $(DEV)/pytest -n 2
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(DEV)/pytest -n 2
 
 lint: .venv-dev/$(STAMP)
 	$(DEV)/ruff check .

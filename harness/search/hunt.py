@@ -101,7 +101,7 @@ class Hunt:
         return next(iter(run_batch([self], batch)), None)
 
     def runnable(self, batch: Batch) -> Batch | None:
-        self.tester.runner.stop_unless_there_is_time(self.expected_seconds(batch.case))
+        self.tester.runner.stop_unless_there_is_time(self._expected_seconds(batch.case))
         if self.halted:
             return None
         if self.obstacle and self._slow(batch.case):  # the cell can no longer pass
@@ -156,13 +156,16 @@ class Hunt:
         if not self._obstacle(trial.case, trial.outcome):
             self.note(trial)
 
-    def expected_seconds(self, case: Case) -> float:
-        """At the kernel's best pace so far; 0 for a case too small for that to tell."""
-        work = _work(case)
-        return float((self.pace * work).max()) if self.tallest and work[-1] > LONG_CALL else 0.0
+    def seconds_at_its_best(self, case: Case) -> float:
+        return float((self.pace * _work(case)).max())
+
+    def _expected_seconds(self, case: Case) -> float:
+        """0 for a case too small for the kernel's pace to tell."""
+        is_telling = self.tallest and _work(case)[-1] > LONG_CALL
+        return self.seconds_at_its_best(case) if is_telling else 0.0
 
     def _slow(self, case: Case) -> bool:
-        return self.expected_seconds(case) > SLOW_SHARE * self.timeout
+        return self._expected_seconds(case) > SLOW_SHARE * self.timeout
 
     def _obstacle(self, case: Case, outcome: Outcome) -> str:
         """A batch too large for the machine says nothing about the kernel, for or against."""

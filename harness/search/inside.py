@@ -11,6 +11,7 @@ from .trial import Failure, Trial
 
 # The first sweep starts with short rows, where a narrow step shows best. This much is enough.
 MOST_ELEMENTS, LARGEST_BATCH = 2**16, 2**14
+LEAST_IF_POOLED = 2**10  # that a call of attention and its like counts as, however small
 # A second rounding can land on either side of the budget, as the processor has it.
 CLEARLY_NARROW = 2.0
 
@@ -29,7 +30,7 @@ class Inside:
         full = self.elements > MOST_ELEMENTS or (self.elements and size > LARGEST_BATCH)
         if not self.asked or self.failure or full or used.min() > 1:
             return
-        self.elements += size
+        self.elements += max(size, LEAST_IF_POOLED) if self.judge.op.pooled else size
         strict = self.judge.measure(case, trial.outcome.values, "screen").used.max(axis=1)
         strict = np.where(used <= 1, strict[: len(used)], 0)
         self.used = max(self.used, float(strict.max()))

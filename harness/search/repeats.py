@@ -49,7 +49,7 @@ def _largest_affordable(hunt: Hunt, rng: np.random.Generator) -> Case:
         return ordinary_case(space, (), rng)
     for shape in SHAPES_OF_ATTENTION if "q" in space.op.roles else SHAPES:
         case = ordinary_case(space, fair_shape(space, *shape) if len(shape) == 2 else shape, rng)
-        if CALLS * hunt.expected_seconds(case) <= max(SHARE * hunt.seconds, SECONDS):
+        if CALLS * hunt.seconds_at_its_best(case) <= max(SHARE * hunt.seconds, SECONDS):
             break
     return case
 

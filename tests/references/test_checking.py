@@ -101,7 +101,9 @@ def test_examples_keep_their_kinds():
 
     p = np.float32([[0.25, 0.75], [0.5, 0.5], [0.1, 0.9]])
     like = np.log(p), p, np.array([0.5, 2, 3]), np.float32([1, 0, 1]), np.int32([1, 0, 1]), 2
-    assert not softfuzz.check(kernel, reference=reference, like=like)
+    # For a baseline, the search goes on past its first failures.
+    recording = {"baseline": "known.json", "update_baseline": True}
+    assert softfuzz.check(kernel, reference=reference, like=like, **recording).findings
     searched = (call for call in calls if call[0].shape == p.shape)  # and not yet shrunk
     log_q, p, weights, mask, labels, scale = map(np.array, zip(*searched, strict=True))
     assert np.allclose(np.exp(log_q).sum(-1), 1, atol=1e-5)
