@@ -16,6 +16,7 @@ from softfuzz.implementations import isolation
 from softfuzz.inputs.logit_files import read_logits
 from zoo import attention_kernels, kernels
 from zoo.softmax_source import MAXIMUM, SOFTMAX
+from zoo.sweeping import failing_ops
 
 pytestmark = pytest.mark.usefixtures("one_search")
 
@@ -203,7 +204,7 @@ def test_a_flash_backward_pass_may_work_from_its_stored_output():
             return self.widen(out.bfloat16()), lse
 
     assert softfuzz.check(Stored().kernel("attention"), **options)
-    assert not softfuzz.check(attention_kernels.NoRowTerm().kernel("attention"), **options)
+    assert any(failing_ops(attention_kernels.NoRowTerm().kernel("attention"), **options))
 
 
 def test_a_shift_in_a_fused_multiply_add_has_its_own_cause():

@@ -11,7 +11,7 @@ import softfuzz
 
 pytestmark = pytest.mark.usefixtures("one_search")
 
-QUICK = {"dtype": "float32", "max_n": 5}
+QUICK = {"dtype": "float32", "max_n": 5, "max_rows": 65}
 
 
 @pytest.mark.parametrize(

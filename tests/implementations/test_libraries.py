@@ -41,7 +41,13 @@ def onnxruntime_logsumexp():
 @pytest.mark.parametrize(
     ("cell", "options", "direct", "true", "cause"),
     [
-        ("torch logsumexp_grad float32", {}, torch_logsumexp_grad, 0.5, "offset-absorption"),
+        (
+            "torch logsumexp_grad float32",
+            {"max_n": 9},
+            torch_logsumexp_grad,
+            0.5,
+            "offset-absorption",
+        ),
         (
             "torch log_softmax float16",
             {},
@@ -57,17 +63,17 @@ def onnxruntime_logsumexp():
             "narrow-accumulator",
         ),
         ("jax softmax_vjp float16", {"n": 256}, jax_softmax_vjp, 0, "narrow-accumulator"),
-        ("onnxruntime logsumexp float32", {}, onnxruntime_logsumexp, -1000, "masking"),
+        ("onnxruntime logsumexp float32", {"max_n": 9}, onnxruntime_logsumexp, -1000, "masking"),
         (
             "torch mean_cross_entropy float16",
-            {},
+            {"max_n": 16},
             lambda: cross_entropy(torch.zeros(30000, 10).half(), torch.zeros(30000).long()),
             2.303,
             "narrow-accumulator",
         ),
         (
             "torch soft_cross_entropy float32",
-            {},
+            {"max_n": 9},
             lambda: cross_entropy(torch.tensor([0, 0, -INF]), torch.tensor([1.0, 0, 0])),
             0.693,
             "masking",

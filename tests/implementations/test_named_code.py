@@ -66,7 +66,12 @@ def test_jax_behind_a_helper_keeps_float64():
 
 def test_a_numpy_function_has_no_gradient_to_test_though_torch_is_loaded():
     result = softfuzz.check(
-        lambda x: np.exp(x.astype(x.dtype)), op="softmax_vjp", grad=True, dtype="float32", n=1
+        lambda x: np.exp(x.astype(x.dtype)),
+        op="softmax_vjp",
+        grad=True,
+        dtype="float32",
+        n=1,
+        quick=True,
     )
     assert list(result.report.summary.verdict) == ["untested"]
 

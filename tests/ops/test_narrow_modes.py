@@ -5,7 +5,7 @@ import torch
 
 import softfuzz
 from zoo.narrow_kernels import MODES, softmax
-from zoo.sweeping import failing_ops
+from zoo.sweeping import failing_ops, side_by_side
 
 X = np.random.default_rng(0).normal(0, 3, (16, 40)).astype(np.float32)
 
@@ -13,7 +13,7 @@ X = np.random.default_rng(0).normal(0, 3, (16, 40)).astype(np.float32)
 @pytest.mark.parametrize("name", MODES)
 def test_sound_kernels_pass_in_each_mode_and_faulty_ones_fail(name):
     mode = MODES[name]
-    report = softfuzz.compare(mode.sound, quick=True, max_n=33, **mode.options)
+    report = side_by_side(mode.sound, quick=True, max_n=33, **mode.options)
     assert set(report.summary.verdict) == {"pass"}, report
     missed = [key for key, f in mode.faulty.items() if not any(failing_ops(f, **mode.options))]
     assert not missed

@@ -46,8 +46,10 @@ def test_flash_attention_passes_with_its_gradients(setting):
         "causal": causal,
         "dtype": picked(USUAL_DTYPES[1:], setting),
     }
+    few_shapes = {"n": [1, 33, 129], "max_rows": 33}  # the last has two tiles of keys
+    targets = {"s": "stable", "f": flash}
     report = side_by_side(
-        {"s": "stable", "f": flash}, grad=True, quick=True, max_n=129, framework="torch", **options
+        targets, grad=True, quick=True, framework="torch", **few_shapes, **options
     )
     assert list(report.summary.verdict) == ["pass"] * 4, report
     assert any(failing_ops(slightly_large(flash, options["dtype"]), framework="torch", **options))

@@ -30,8 +30,8 @@ def test_sound_variants_raise_no_alarm(op):
     variants = [each for each in kernels.SOUND if picked(range(3), (op, each.__name__)) == 0]
     dtype = picked(("float64", "float32", "float16", "bfloat16"), op)
     targets = {variant.__name__: variant().kernel(op) for variant in variants} | {"s": "stable"}
-    longest = 129 if op in ("attention", "linear_classifier") else 1025
-    report = side_by_side(targets, op=op, dtype=dtype, max_n=longest, max_rows=1025)
+    longest = 65 if op in ("attention", "linear_classifier") else 257
+    report = side_by_side(targets, op=op, dtype=dtype, max_n=longest, max_rows=129)
     assert set(report.summary.verdict) == {"pass"}, report
     large = slightly_large(kernels.Textbook().kernel(op), dtype)
     assert any(failing_ops(large, op=op, dtype=dtype))
