@@ -135,8 +135,6 @@ class Tape(Mode):
         if self._launch and not is_empty:
             self._launch = []
         self._events += 1
-        if not self._events % 1024:
-            self._states.forget_the_dead()
 
     def _note_views(self, call: Any, base: torch.Tensor, views: Sequence[torch.Tensor]) -> None:
         block = self._states[base].block

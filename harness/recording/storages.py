@@ -9,6 +9,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..core.arrays import AnyArray, strided
 
 Entry = TypeVar("Entry")
+# In bytes. A weak reference pins a small block beside a storage's own, so that the allocator can't
+# use that again. Unless the dead are soon forgotten, a scan's memory grows by gigabytes.
+FORGETTING_AFTER, LEAST_COUNTED = 2**23, 2**15
 
 
 class Place(NamedTuple):
@@ -52,19 +55,28 @@ def whole_of(x: torch.Tensor) -> torch.Tensor:
 class Storages(Generic[Entry]):
     """An entry for each storage that has been met. It keeps none of them alive."""
 
-    def __init__(self, new_entry: Callable[[torch.Tensor], Entry]) -> None:
-        self._new_entry = new_entry
+    def __init__(
+        self,
+        new_entry: Callable[[torch.Tensor], Entry],
+        on_death: Callable[[Entry], None] = lambda entry: None,
+    ) -> None:
+        self._new_entry, self._on_death = new_entry, on_death
         self._entries: dict[StorageWeakRef, Entry] = {}
+        self._bytes_met = 0  # since the dead were last forgotten
 
     def __getitem__(self, x: torch.Tensor) -> Entry:
         key = StorageWeakRef(storage_of(x))
         if key not in self._entries:
-            self._entries[key] = self._new_entry(x)
+            self[x] = self._new_entry(x)
         return self._entries[key]
 
     def __setitem__(self, x: torch.Tensor, entry: Entry) -> None:
-        self._entries[StorageWeakRef(storage_of(x))] = entry
+        self._entries[StorageWeakRef(storage := storage_of(x))] = entry
+        self._bytes_met += max(storage.nbytes(), LEAST_COUNTED)
+        if self._bytes_met > FORGETTING_AFTER:
+            self.forget_the_dead()
 
-    def forget_the_dead(self) -> list[Entry]:
-        dead = [key for key in self._entries if key.expired()]
-        return [self._entries.pop(key) for key in dead]
+    def forget_the_dead(self) -> None:
+        self._bytes_met = 0
+        for key in [key for key in self._entries if key.expired()]:
+            self._on_death(self._entries.pop(key))

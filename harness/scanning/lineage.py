@@ -99,10 +99,14 @@ class Storage:
         default_factory=weakref.WeakValueDictionary
     )
 
+    def let_go(self) -> None:
+        """Of all that its values were made from."""
+        self.steps, self.maker = {}, None
+
 
 class Lineage:
     def __init__(self) -> None:
-        self._storages = Storages(lambda x: Storage())
+        self._storages = Storages(lambda x: Storage(), Storage.let_go)
         self._made: list[list[Storage]] = [[]]  # in each module call that is under way
         self._with_makers: list[Storage] = []
         self._read: list[list[weakref.ref[Input]]] = [[]]
@@ -157,7 +161,7 @@ class Lineage:
         for reference in self._read.pop():  # or each layer would hold on to all those before it
             if (given := reference()) and given.maker and given.maker.has_inputs:
                 given.maker = None
-        self.forget_the_dead()
+        self._storages.forget_the_dead()
 
     def made_by(self, storage: Storage, maker: Maker) -> None:
         """A maker holds on to its inputs, so only the latest are kept."""
@@ -165,10 +169,6 @@ class Lineage:
         self._with_makers.append(storage)
         if len(self._with_makers) > MOST_MAKERS:
             self._with_makers.pop(0).maker = None
-
-    def forget_the_dead(self) -> None:
-        for storage in self._storages.forget_the_dead():
-            storage.steps, storage.maker = {}, None
 
 
 def _by_its_steps(place: Place, step: Step) -> Maker:

@@ -35,7 +35,6 @@ ALWAYS_JUDGED = 4  # calls of a site. Later ones are judged ever more seldom, or
 GROWTH = 1.25
 # Whole layers, of which only the result can be seen.
 FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
-FORGETTING = 200  # operators, after which the tensors that have died are let go
 
 
 class Watcher(Mode):
@@ -62,7 +61,7 @@ class Watcher(Mode):
         self.open: list[SiteCall] = []
         self.members: weakref.WeakKeyDictionary[Step, SiteCall] = weakref.WeakKeyDictionary()
         self.absorbed: dict[SiteCall, SiteCall] = {}  # into which open call
-        self.counts: Counter[object] = Counter()  # of each site's calls, and of all operators
+        self.counts: Counter[object] = Counter()  # of each site's calls
         self.records: dict[object, float] = {}  # of each site's largest score
         # By autograd node: its module, and the call of a site that it is part of.
         self.node_modules: dict[int, str] = {}
@@ -229,9 +228,6 @@ class Watcher(Mode):
         if self.grad and not node:
             self.node_modules[newest_node()] = module
         self._gather(done, instances(Step, read), steps, forward)
-        self.counts[self] += 1
-        if self.counts[self] % FORGETTING == 0:
-            self.lineage.forget_the_dead()
         return result
 
     def _fused_layer(
