@@ -1,6 +1,7 @@
 """`softfuzz check` and `softfuzz compare`."""
 
 import functools
+import gc
 import importlib
 import os
 import shlex
@@ -118,6 +119,7 @@ def _run_tasks(jobs: Sequence[Job], options: dict[str, Any], out: str, known: Ba
     """One after another, since each has weights of its own, and with one line for each."""
     cells: list[Cell] = []
     for job in jobs:
+        gc.collect()  # or cycles keep the weights of earlier tasks
         try:
             cells += _run([job], CHECK_DTYPES, options, out, _one_line, known).cells
         except UsageError as error:
