@@ -138,7 +138,7 @@ def quantised():
 def main(page):
     results = {library: survey(library) for library in LIBRARIES}
     _, run = results[LIBRARIES[-1]]
-    versions = ", ".join(f"{name} {version(name)}" for name in (*LIBRARIES, "numpy"))
+    versions = ", ".join(f"{name} {version(name)}" for name in ("softfuzz", *LIBRARIES, "numpy"))
     sections = [section(library, rows) for library, (rows, _) in results.items()]
     head = HEAD.format(versions=versions, hardware=run.hardware)
     Path(page).write_text("\n".join([head, "\n\n".join([*sections, quantised()])]).rstrip() + "\n")
