@@ -50,8 +50,7 @@ With 0.4.0 on a CPU, [the audit](accuracy.md#audits) finds 14 blind comparisons 
 ## On a CPU
 
 `make survey` writes these tables with default settings, but `--quick` for JAX and for attention
-with a mask or a parameter. A dash is an op or dtype that the library lacks. Each library's first
-reproducer has been run without softfuzz, and `softfuzz check LIBRARY --op OP` gives the others.
+with a mask or a parameter. A dash is an op or dtype that the library lacks. Each reproducer has been run without softfuzz.
 
 {versions}; {hardware}.
 """

@@ -86,9 +86,10 @@ def test_rightly_failing(x):
     assert torch.allclose(Softmax.apply(x, 2), x.softmax(1))  # failing
 
 
-def test_unwritten(x):
+def test_unwritten(x, pytestconfig):
+    if not pytestconfig.option.softfuzz_strict:
+        pytest.skip("without poison, its last row holds whatever the memory did")
     y = Softmax.apply(x, 1, 1, 7)
-    torch.allclose(y, x.softmax(1), rtol=1e30, atol=1e30, equal_nan=True)
     assert torch.allclose(y[7:], y[7:].clone(), equal_nan=True)  # unwritten
 
 
