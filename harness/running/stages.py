@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ..baseline.compare import GROWTH
 from ..core.records import Cell, Finding, Known, Statistics
 from ..search.tester import Tester
 from .job import Plan
-
-GROWTH = 2  # times a known error, past which it is a new fault
 
 
 @dataclass(frozen=True)

@@ -92,9 +92,11 @@ class Hunt:
         op = self.tester.space.op
         if self.watcher or self.failed_calls.total() < ENOUGH_FAILURES:
             return False
+        if op.inputs.costly:
+            return True
         # Examples get one finding for wrong values, and ordinary ones make the best.
-        is_plain = any(x.regime == "ordinary" and x.used > PLAIN for x in self.failures.values())
-        return op.inputs.costly or (is_plain and not op.logits)
+        ordinary = (x for x in self.failures.values() if x.regime == "ordinary")
+        return not op.logits and any(x.used > PLAIN for x in ordinary)
 
     def score(self, batch: Batch) -> Array | None:
         """The share of budget that each row used, if the kernel answered."""
