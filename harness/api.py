@@ -17,6 +17,7 @@ from .baseline.store import update_baseline as record_baseline
 from .core.dtypes import USUAL_DTYPES
 from .core.errors import UsageError
 from .core.keywords import Targets, taking, taking_for_several
+from .core.naming import name_of, target_of
 from .core.records import Cell, Finding, Run
 from .core.settings import (
     CHECK_DTYPES,
@@ -30,15 +31,15 @@ from .core.signatures import Shape
 from .implementations.builtin import builtins_for
 from .implementations.isolation import Kernels
 from .implementations.kernel import Target
-from .implementations.loading import name_of, target_of
 from .reports.files import File, check_outputs, write_files
 from .reports.interface import Interface
 from .reports.messages import accepting_lines, cell_lines
 from .reports.progress import progress_bar
 from .reports.report import Report
 from .reports.snippets import inputs_in
-from .running.job import Job, ops_for
+from .running.job import Job
 from .running.names import Names
+from .running.resolving import ops_for
 from .running.runs import run_jobs
 
 # By baseline, the callables that this process has recorded under a name that they may share.

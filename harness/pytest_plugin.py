@@ -96,8 +96,8 @@ class Session:
 
     def _name(self, target: Target, given: dict[str, Any]) -> str:
         from .baseline.store import namesake_error
+        from .core.naming import name_of, target_of
         from .core.settings import OPTIONS, parse_settings
-        from .implementations.loading import name_of, target_of
         from .running.names import Names
 
         names = self.names = self.names or Names()

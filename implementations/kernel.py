@@ -95,17 +95,21 @@ class Outcome:
     unguarded: bool = False  # compiled code kept the guards from the arrays that it made
 
     @property
+    def kind(self) -> str | None:
+        """Of its failure as a whole, if it is one."""
+        return self.failure or ("mutated-input" if self.mutated else None)
+
+    @property
     def symptom(self) -> str:
         if not self.failure:
             return f"overwrites {' and '.join(self.mutated)}"
         symptom = f"raises {self.message}" if self.failure == "exception" else self.message
-        return symptom + f", at {self.line}" * bool(self.line)
+        return f"{symptom}, at {self.line}" if self.line else symptom
 
     def as_a_finding(self) -> dict[str, Any]:
         """The fields of one, for a call that has failed as a whole."""
         cause = self.cause or (None if self.failure else "mutated-input")
-        kind = self.failure or "mutated-input"
-        return {"kind": kind, "cause": cause, "symptom": self.symptom, "line": self.line}
+        return {"kind": self.kind, "cause": cause, "symptom": self.symptom, "line": self.line}
 
 
 class Kernel(Protocol):

@@ -14,8 +14,7 @@ from typing import Any
 
 from ..core.dtypes import LEVELS
 from ..core.errors import InapplicableError, UnsupportedError, UsageError, choose, describe, require
-from ..core.naming import name_of as name_of
-from ..core.naming import target_of as target_of
+from ..core.naming import target_of
 from . import builtin, neighbours
 from .adapters import libraries, native, onnx_models, python_functions
 from .kernel import Kernel, LocalKernel, Spec, Target
@@ -32,7 +31,7 @@ def load(spec: Spec) -> Kernel:
         return _load_solution(spec, load_task(spec.settings.task))
     if not isinstance(target, str):
         return python_functions.load(spec, target, import_line(target_of(target)))
-    if spec.signature.weights and (":" not in target or declares_dtypes(target)):
+    if spec.signature.weights and not is_python(target):
         raise InapplicableError("it has no parameters")
     if spec.settings.like and not _takes_any_shape(spec, target):
         raise UsageError(
@@ -113,6 +112,11 @@ def load_function(target: str) -> Callable[..., Any]:
 
 def is_native(target: Target) -> bool:
     return isinstance(target, str) and _NATIVE.fullmatch(target) is not None
+
+
+def is_python(target: Target) -> bool:
+    """Whether it is a user's Python function, and no built-in, library or compiled code."""
+    return not isinstance(target, str) or (":" in target and not declares_dtypes(target))
 
 
 def declares_dtypes(target: Target) -> bool:

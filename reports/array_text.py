@@ -1,18 +1,13 @@
 """Arrays as a reader would write them, and as Python."""
 
+import itertools
+
 import numpy as np
 
-from ..core.dtypes import FORMATS, Array, bits, collapsed, is_float
+from ..core.dtypes import FORMATS, Array, bits, collapsed, is_float, runs
 
 LISTED = 12  # values or runs shown of one row
 LONGEST_TEXT = 400  # characters
-
-
-def _runs(array: Array) -> tuple[Array, list[int]]:
-    """The runs of equal entries along the first axis."""
-    table = bits(np.ascontiguousarray(array)).reshape(len(array), -1)
-    starts = np.flatnonzero(np.r_[True, (table[1:] != table[:-1]).any(axis=1)])
-    return array[starts], np.diff(starts, append=len(array)).tolist()
 
 
 def _number(value: Array) -> str:
@@ -36,7 +31,7 @@ def _listed(array: Array, axis: int = -1) -> str:
         return f"{_listed(array.T)}.T"
     text = _number if array.ndim == 1 else _listed
     entries = []
-    for entry, count in list(zip(*_runs(array), strict=True))[: LISTED + 1]:
+    for entry, count in itertools.islice(zip(*runs(array), strict=True), LISTED + 1):
         entries += [text(entry)] * count if count < 4 else [f"{text(entry)} × {count}"]
     most = LISTED if array.ndim == 1 else 4
     return f"[{', '.join(entries[:most])}{f', ... {len(array)} in all' * (len(entries) > most)}]"

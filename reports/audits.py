@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..core.audit_rows import AuditRow
 from .files import check_audit_outputs, write_files
-from .text import percent, wrapped
+from .text import counted, percent, wrapped
 
 # Worst first: each kind's label, and what it counts.
 KINDS = {
@@ -43,25 +43,32 @@ def worst_first(rows: Sequence[AuditRow]) -> list[AuditRow]:
 
 
 def sentence(row: AuditRow) -> str:
-    calls = f"in {row.zeros_pass} of its {row.calls} calls" if row.calls > 1 else "here"
-    unseen = (
-        "of any size"
-        if row.least_error_seen == math.inf
-        else f"of up to {percent(row.least_error_seen)}"
+    kind = kind_of(row)
+    if not kind:
+        return f"Untested, as {row.reason}." if row.verdict == "untested" else ""
+    if not row.judged:
+        return _complaint(row, kind)
+    advice = f"Write `rtol={row.rtol:g}, atol={row.atol:g}`."
+    if row.rounding >= 1:
+        advice = "In some call, rounding can change the result wholly, so try other inputs."
+    return f"{_complaint(row, kind)} {advice}"
+
+
+def _complaint(row: AuditRow, kind: str) -> str:
+    if kind == "WRONG":
+        cause = f" The likely cause is {row.cause}." if row.cause else ""
+        return (
+            f"The result is wrong{'' if row.failed else ', though it passed'}: {row.message}{cause}"
+        )
+    if kind == "BLIND":
+        calls = f"in {row.zeros_pass} of its {row.calls} calls" if row.calls > 1 else "here"
+        return f"A result of zeros would pass {calls}."
+    if kind == "TIGHT":
+        return "It failed, but only by rounding: the result is sound."
+    error = row.least_error_seen
+    return (
+        f"An error of {'any size' if error == math.inf else f'up to {percent(error)}'} would pass."
     )
-    cause = f" The likely cause is {row.cause}." * bool(row.cause)
-    passed = ", though it passed" * (not row.failed)
-    said = {
-        "WRONG": f"The result is wrong{passed}: {row.message}{cause}",
-        "BLIND": f"A result of zeros would pass {calls}.",
-        "TIGHT": "It failed, but only by rounding: the result is sound.",
-        "LOOSE": f"An error {unseen} would pass.",
-        "": f"Untested, as {row.reason}." if row.verdict == "untested" else "",
-    }
-    advice = f" Write `rtol={row.rtol:g}, atol={row.atol:g}`." * bool(row.judged and kind_of(row))
-    if advice and row.rounding >= 1:
-        advice = " In some call, rounding can change the result wholly, so try other inputs."
-    return said[kind_of(row)] + advice
 
 
 def lines_of(rows: Sequence[AuditRow]) -> list[str]:
@@ -74,9 +81,7 @@ def lines_of(rows: Sequence[AuditRow]) -> list[str]:
 def tally(rows: Sequence[AuditRow]) -> str:
     kinds = Counter(map(kind_of, rows))
     found = ", ".join(f"{kinds[kind]} {words}" for kind, words in KINDS.items() if kinds[kind])
-    return (
-        f"{len(rows)} comparison{'s' * (len(rows) != 1)}: {found or 'none wrong, blind or loose'}"
-    )
+    return f"{counted(len(rows), 'comparison')}: {found or 'none wrong, blind or loose'}"
 
 
 def coverage(rows: Sequence[AuditRow]) -> str:

@@ -7,12 +7,11 @@ how to accept it.
 import math
 import shlex
 
-from ..core.records import REALISTIC, Cell, Finding
+from ..core.records import REALISTIC, Cell, Finding, Trigger
 from .interface import COMMAND_LINE, Interface
-from .text import number, printable, wrapped
+from .text import LABEL_WIDTH, labelled, number, printable, wrapped
 
 REAL = f"within ±{REALISTIC:g}"
-LABEL_WIDTH = 16
 # What a user promises, or allows, with each option that `passes_with` may hold.
 _MEANINGS = {
     "--max-abs": "no logit lies beyond ±{}",
@@ -35,13 +34,12 @@ def title(cell: Cell) -> str:
 
 def finding_lines(cell: Cell, finding: Finding, interface: Interface = COMMAND_LINE) -> list[str]:
     known = finding.status == "known"
-    news = "new since the baseline: " * (cell.gated and not known and not cell.recorded)
+    news = "new since the baseline: " if cell.gated and not known and not cell.recorded else ""
     head = f"{'KNOWN' if known else 'FAIL'}  {news}{title(cell)}: {finding.symptom}"
     lines = wrapped(head, hanging="      ")
     for label, texts in parts(cell, finding, interface).items():
         for at, text in enumerate(texts):
-            start = f"  {label}:" * (at == 0)
-            lines += wrapped(text, start.ljust(LABEL_WIDTH), " " * LABEL_WIDTH)
+            lines += labelled("" if at else label, text)
     if interface.run_file and not known:
         command = f"softfuzz replay {shlex.quote(interface.run_file)}"
         lines.append(printable("  to see again:".ljust(LABEL_WIDTH) + command))
@@ -54,9 +52,10 @@ def parts(
     """The paragraphs under a finding's first line, by their labels."""
     last = finding is cell.findings[-1]
     cause = finding.cause and f"{finding.cause}. {finding.mistake}"
+    of_examples = cell.settings.task or (cell.settings.reference and cell.settings.like)
     found = {
         "on input": _input(finding),
-        "who meets it": [" ".join(_reach(finding, not cell.op.startswith(("reference", "task"))))],
+        "who meets it": [" ".join(_reach(finding, of_logits=not of_examples))],
         "likely cause": [cause or ""],
         "to fix it": [interface.spelled(finding.remedy)],
         "to accept it": [interface.spelled(_accepting(cell.passes_with))] if last else [],
@@ -93,7 +92,7 @@ def _reach(finding: Finding, of_logits: bool) -> list[str]:
         sentences.append(f"It starts at logits of about {number(finding.magnitude_onset, 3)}.")
     if finding.onset:
         sentences.append(f"It starts at rows of {finding.onset}.")
-        triggers = tuple(each for each in triggers if each != "the row is shorter")
+        triggers = tuple(each for each in triggers if each != Trigger.LONG_ROWS)
     if finding.longest:
         sentences.append(f"It fails only on rows of up to {finding.longest}.")
     if triggers:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from ..core.records import SITE_LIMIT, Cell, Layer, ModelOutput, Site
-from .finding_lines import LABEL_WIDTH, title
+from .finding_lines import title
 from .interface import Interface
-from .text import number, percent, printable, table, wrapped
+from .text import counted, labelled, number, percent, printable, table, wrapped
 
 Part = TypeVar("Part", Site, Layer)
 
@@ -105,7 +105,7 @@ def summary(cell: Cell) -> str:
     said, counts = [output_text(cell.output)] if cell.output else [], []
     parts: dict[str, Sequence[Site | Layer]] = {"layer": cell.layers, "site": cell.sites}
     for word, own in parts.items():
-        total = f"{len(own)} {word}{'s' * (len(own) > 1)}"
+        total = counted(len(own), word)
         if failing := sum(each.verdict == "fail" for each in own):
             counts.append(f"{failing} of {total}")
         elif own and cell.verdict == "pass":
@@ -150,7 +150,7 @@ def lines(cell: Cell, interface: Interface) -> list[str]:
     for heading, paragraphs in faults(cell).items():
         found.append(f"FAIL  {heading}")
         for label, text in paragraphs.items():
-            found += wrapped(text, f"  {label}:".ljust(LABEL_WIDTH), " " * LABEL_WIDTH)
+            found += labelled(label, text)
     for group in groups:
         if group[0].verdict == "untested" and cell.verdict == "fail":
             name = printable(f"{modules(group)} ({group[0].kind})")
@@ -158,7 +158,6 @@ def lines(cell: Cell, interface: Interface) -> list[str]:
     if cell.fix:
         found += ["", *wrapped(fix_text(cell)), ""]
         found += [printable(f"    {line}").rstrip() for line in cell.fix.code.splitlines()]
-    stopped = [f"It did not run to its end: {cell.reason}"] * (
-        cell.verdict == "fail" and bool(cell.reason)
-    )
-    return found + [line for note in (*stopped, *cell.notes) for line in wrapped(note, "  ")]
+    if cell.verdict == "fail" and cell.reason:
+        found += wrapped(f"It did not run to its end: {cell.reason}", "  ")
+    return found + [line for note in cell.notes for line in wrapped(note, "  ")]

@@ -18,7 +18,7 @@ from .array_text import array_code
 LONGEST_ARRAYS = 1500  # characters; a longer input goes into a file
 
 
-def with_snippet(finding: Finding, signature: Signature, source: str, mutated: str) -> Finding:
+def with_snippet(finding: Finding, signature: Signature, source: str, mutated: str = "") -> Finding:
     """`source` defines `kernel`, and `mutated` names the arguments that it overwrites."""
     stored, file = (*finding.before, *finding.arguments), ""
     arrays = [folded(each.values(), finding.axis, finding.shape) for each in stored]

@@ -5,7 +5,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-WIDTH = 80
+WIDTH, LABEL_WIDTH = 80, 16
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -31,6 +31,15 @@ def number(value: float | None, digits: int = 3) -> str:
     if value is None or math.isnan(value):
         return "-"
     return str(value) if isinstance(value, int) else f"{value:.{digits}g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def labelled(label: str, text: str) -> list[str]:
+    """A paragraph of a finding. One that goes on from the last has no label."""
+    return wrapped(text, (f"  {label}:" if label else "").ljust(LABEL_WIDTH), " " * LABEL_WIDTH)
 
 
 def markdown(text: object) -> str:

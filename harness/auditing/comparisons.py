@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import inspect
 import io
 import math
 import re
@@ -12,7 +11,8 @@ from typing import Any
 
 from ..core.arrays import is_tensor
 from ..core.dtypes import FORMATS
-from ..core.naming import dtype_name
+from ..core.naming import dtype_name, parameters_of
+from ..core.nesting import leaves, with_leaves
 from ..core.origins import Origin, is_the_users
 from ..references.lookup import seeded
 
@@ -32,21 +32,20 @@ class Compared:
     def pairs(self) -> list[tuple[Any, Any]]:
         """Of arrays of floats, each with what it is held to, unless that is a literal 0."""
         given = [*self.args, *self.kwargs.values()]
-        first = next((at for at, x in enumerate(given) if any(map(_is_floats, _leaves(x)))), None)
+        first = next((at for at, x in enumerate(given) if any(map(_is_floats, leaves(x)))), None)
         if first is None:
             return []
-        arrays = [x for x in given[first + 1 :] if any(map(dtype_name, _leaves(x)))]
+        arrays = [x for x in given[first + 1 :] if any(map(dtype_name, leaves(x)))]
         one, other = (given[first], arrays[0]) if arrays else given[:2]
-        if len(_leaves(one)) != len(_leaves(other)):  # a list of numbers stands for an array
+        if len(leaves(one)) != len(leaves(other)):  # a list of numbers stands for an array
             return [(one, other)] if _is_floats(one) or _is_floats(other) else []
-        pairs = zip(_leaves(one), _leaves(other), strict=True)
+        pairs = zip(leaves(one), leaves(other), strict=True)
         return [pair for pair in pairs if any(map(_is_floats, pair))]
 
     def expects_the_first(self) -> bool:
         """As the function's parameters are named, or else as the test names its arguments."""
-        names = list(self.kwargs) if not self.args else []
-        with contextlib.suppress(TypeError, ValueError):
-            names = names or list(inspect.signature(self.function).parameters)
+        declared = [each.name for each in parameters_of(self.function) or ()]
+        names = declared if self.args else list(self.kwargs)
         written = self.origin.expression.partition("(")[2].split(",")
         for words in (written, names):
             marked = [at for at, word in enumerate(words[:2]) if _EXPECTED.search(word)]
@@ -59,13 +58,9 @@ class Compared:
         waiting = [wrong]  # an array may be compared with itself
 
         def swapped(x: Any) -> Any:
-            if type(x) in (list, tuple):
-                return type(x)(map(swapped, x))
-            if isinstance(x, Mapping):
-                return {key: swapped(each) for key, each in x.items()}
             return waiting.pop() if x is got and waiting else x
 
-        args, kwargs, nowhere = swapped(self.args), swapped(self.kwargs), io.StringIO()
+        (args, kwargs), nowhere = with_leaves(swapped, [self.args, self.kwargs]), io.StringIO()
         is_a_helper = is_the_users(getattr(self.function, "__globals__", {}).get("__file__", "<"))
         streams = seeded() if is_a_helper else contextlib.nullcontext()
         with contextlib.redirect_stdout(nowhere), contextlib.redirect_stderr(nowhere), streams:
@@ -94,9 +89,3 @@ def is_false(outcome: Any) -> bool:
 
 def _is_floats(x: Any) -> bool:
     return dtype_name(x) in FORMATS
-
-
-def _leaves(value: Any) -> list[Any]:
-    parts = value.values() if isinstance(value, Mapping) else value
-    is_nested = isinstance(value, Mapping) or type(value) in (list, tuple)
-    return [leaf for part in parts for leaf in _leaves(part)] if is_nested else [value]

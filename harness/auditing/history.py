@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..core.graphs import reached
 from ..core.origins import Origin
 from ..recording.operators import Origins, instances, mapped
 from ..recording.storages import Place
@@ -57,12 +58,7 @@ class Event:
 
 def ancestry(events: Iterable[Event], through_kernels: bool) -> set[Event]:
     """These events, and all that they depend on."""
-    found, waiting = set[Event](), list(events)
-    while waiting:
-        if (event := waiting.pop()) not in found:
-            found.add(event)
-            waiting += event.parents if event.call or through_kernels else ()
-    return found
+    return set(reached(events, lambda x: x.parents if x.call or through_kernels else ()))
 
 
 class Replay:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ..core.dtypes import FORMATS, USUAL_DTYPES, Format
+from ..core.graphs import descendants
 from ..recording.operators import name_of
 from ..recording.restoring import as_found
 from .history import Block, Event, EventKind, Replay, Use, ancestry
@@ -106,11 +107,12 @@ class Sides:
         own, others = _checksums(self.got.events), _checksums(self.reference.events)
         if own and not set(others.values()) <= set(own.values()):
             return True
-        extra = {event for event in own if own[event] not in others.values()}
-        common = own.keys() - extra
-        for event in (x for x in _in_order(self.got.events) if x.call):
-            for descendants in (extra, common):
-                descendants.update([event] if descendants.intersection(event.parents) else [])
+        unshared = {event for event in own if own[event] not in others.values()}
+        calls = [x for x in _in_order(self.got.events) if x.call]
+        extra, common = (
+            descendants(starts, calls, lambda x: x.parents)
+            for starts in (unshared, own.keys() - unshared)
+        )
         return bool(extra & common or extra & self.got.seen)
 
 

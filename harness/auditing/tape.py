@@ -14,7 +14,7 @@ from ..recording.operators import (
     Origins,
     changed_by,
     instances,
-    is_dense,
+    is_plain,
     is_random,
     name_of,
     results_of,
@@ -185,10 +185,10 @@ class Tape(Mode):
             result = call()
         finally:
             self.paused = was_paused
+        if was_paused or self.gave_up:
+            return result
         with self.bookkeeping():
-            for y in filter(
-                is_plain, () if was_paused or self.gave_up else instances(torch.Tensor, result)
-            ):
+            for y in filter(is_plain, instances(torch.Tensor, result)):
                 if not any(is_plain(x) and share_memory(x, y) for x in tensors):
                     self._states[y] = self._leaf(y, EventKind.KERNEL, self._launch)
         return result
@@ -204,10 +204,6 @@ class Tape(Mode):
     def _keep_held_values(self, state: StorageState) -> None:
         if state.is_held:
             state.last.value, state.is_held = state.last.value.clone(), False
-
-
-def is_plain(x: torch.Tensor) -> bool:
-    return type(x) in (torch.Tensor, torch.nn.Parameter) and is_dense(x) and not x.is_meta
 
 
 def _root_of(x: torch.Tensor) -> Place:

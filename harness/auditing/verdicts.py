@@ -8,7 +8,7 @@ import torch
 from ..budgets.precision import Precision
 from ..core.arrays import as_array
 from ..core.audit_rows import AuditRow
-from ..core.dtypes import FORMATS, Format
+from ..core.dtypes import FORMATS, TF32, Format
 from ..core.program import Kind
 from ..core.settings import Settings
 from ..judging.blaming import cause_of
@@ -18,9 +18,9 @@ from ..judging.errors import Errors
 from ..judging.mismatch import Mismatch
 from ..judging.noise_test import LARGEST, ONE_TEST
 from ..judging.pairing import Output
+from ..judging.sampling import MOST_ON_A_CPU, sample
 from ..recording.restoring import as_found
 from ..recording.torch_recorder import record
-from ..running.on_device import MOST_ON_A_CPU, MOST_ON_A_GPU, sample
 from .history import EventKind
 from .sides import Side, Sides
 
@@ -72,12 +72,12 @@ def judged(row: AuditRow, pair: Sides, format: Format, settings: Settings) -> Au
     reference, arguments = pair.function()
     got, expected = pair.got.value.to(pair.reference.value.device), pair.reference.value
     _, program = record(reference, arguments)
-    precision = Precision.of(format, settings.grade, settings.inside, settings.accuracy)
+    precision = Precision.under(settings, format)
     names = [f"input {at}" for at in range(len(arguments))]
     comparison = Comparison(program, {0: Output("result", got)}, precision, names, SCHEDULE)
     mismatch, tolerances = _measured(comparison)
     if mismatch.failed and got.is_cuda and format.name == "float32" and program.has(Kind.PRODUCT):
-        in_tf32 = Precision.of(format, settings.grade, "tf32", settings.accuracy)
+        in_tf32 = replace(precision, operands=TF32)
         comparison = replace(comparison, precision=in_tf32)  # Triton's and cuDNN's default
         mismatch, tolerances = _measured(comparison)
     if not mismatch.failed and blindness([mismatch]):
@@ -110,8 +110,7 @@ def judged(row: AuditRow, pair: Sides, format: Format, settings: Settings) -> Au
 
 
 def _measured(comparison: Comparison) -> tuple[Mismatch, Tolerances]:
-    tolerances, on_a_cpu = Tolerances(), comparison.outputs[0].value.is_cpu
-    part = sample(comparison, 0, 4 * MOST_ON_A_CPU if on_a_cpu else MOST_ON_A_GPU)
+    tolerances, part = Tolerances(), sample(comparison, 0, 4 * MOST_ON_A_CPU)
     return replace(comparison, watch=tolerances.hold).mismatches(part)[0], tolerances
 
 

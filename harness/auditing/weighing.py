@@ -5,7 +5,6 @@ import math
 import signal
 import sys
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -19,16 +18,15 @@ from ..core.errors import describe
 from ..core.naming import dtype_name
 from ..core.program import plain_arithmetic
 from ..core.settings import Settings
+from ..core.thinning import Thinning
 from .comparisons import Compared
-
-ALWAYS_JUDGED = 3  # calls of each line, dtype and shape. Then the 4th, 8th, 16th and so on are.
 
 
 class Scales:
     """It lasts for a whole run, so that it knows how often each line was weighed."""
 
     def __init__(self) -> None:
-        self._calls = Counter[object]()
+        self._cases = Thinning()  # by line, dtype and shape
         self._truly_zero: set[object] = set()
         self._least: dict[object, float] = {}
         self._passed_gaps: dict[object, float] = {}  # the largest between a line's two sides
@@ -69,7 +67,7 @@ class Scales:
         if not row.failed:
             self._least[line] = call.least_error_seen(got, self._least.get(line, 0))
             zeros_pass = call.passes(
-                got, (np if not is_tensor(got) else namespace(got)).zeros_like(got)
+                got, (namespace(got) if is_tensor(got) else np).zeros_like(got)
             )
             row = replace(row, zeros_pass=int(zeros_pass), least_error_seen=self._least[line])
         if not sides:
@@ -77,9 +75,7 @@ class Scales:
         from .verdicts import TRULY_ZERO, verdict_on
 
         case, gap = (*line, tuple(got.shape)), _gap(*tensors)
-        self._calls[case] += 1
-        is_due = self._calls[case] <= ALWAYS_JUDGED or self._calls[case].bit_count() == 1
-        if is_due or row.failed or not gap <= 2 * self._passed_gaps.get(case, 0):
+        if self._cases.is_due(case) or row.failed or not gap <= 2 * self._passed_gaps.get(case, 0):
             row = verdict_on(row, sides, settings, tape.poisons)
         if row.reason == TRULY_ZERO:
             self._truly_zero.add(case)
@@ -102,11 +98,8 @@ def _tensor_of(x: Any) -> Any:
 def _gap(got: Any, expected: Any) -> float:
     if got.shape != expected.shape or not got.numel():
         return 0.0
-    off = (
-        (got.to(expected.device) - expected)
-        .nan_to_num(math.inf)
-        .where(got.to(expected.device) != expected, 0)
-    )
+    got = got.to(expected.device)
+    off = (got - expected).nan_to_num(math.inf).where(got != expected, 0)
     return float(off.abs().max() / expected.nan_to_num(0, 0, 0).abs().max())
 
 

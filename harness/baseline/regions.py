@@ -39,15 +39,8 @@ class Spot(NamedTuple):
 
     def lies_in(self, region: Region, used: float) -> bool:
         # What underflows in a row that is wholly low can do so in any row that reaches as low.
-        bounds = (
-            region.n,
-            region.high,
-            region.low,
-            region.gap,
-            region.special,
-            region.strided,
-            region.others,
-        )
+        sizes = region.n, region.high, region.low, region.gap
+        bounds = *sizes, region.special, region.strided, region.others
         reached = all(own >= bound for own, bound in zip(self[1:], bounds, strict=True))
         return self.kind == region.kind and reached and used <= region.budgets
 
@@ -88,17 +81,9 @@ def spots_of(
     others = [each for each in case.arguments[int(space.op.signature.by_rows) :] if is_float(each)]
     large = any(not np.abs(wide(each)).max() <= ORDINARY_OTHERS for each in others)
     n = int(_reached(np.array(case.n), LENGTHS))
+    strided, size = bool(case.strides), ORDINARY_OTHERS if large else 0.0
     spots = [
-        Spot(
-            family(kind),
-            n,
-            high,
-            depth,
-            gap,
-            bool(special),
-            bool(case.strides),
-            large * ORDINARY_OTHERS,
-        )
+        Spot(family(kind), n, high, depth, gap, bool(special), strided, size)
         for high, depth, gap, special in distinct.tolist()
     ]
     return spots, places.ravel()

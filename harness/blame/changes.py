@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..core.dtypes import FORMATS, TF32, Array, Format, wide
-from ..core.program import Kind, Step
+from ..core.program import MASKING, Kind, Step
 from ..core.signatures import Shape
 
 Function = Callable[..., Any]
@@ -156,7 +156,7 @@ def _slipped(join: np.ufunc, shift: int, x: Array) -> Array:
 
 
 def is_mask(x: Array) -> bool:
-    return x.ndim > 1 and (x.dtype == bool or bool(((x == 0) | (x < -1e4)).all()))
+    return x.ndim > 1 and (x.dtype == bool or bool(((x == 0) | (x <= MASKING)).all()))
 
 
 def narrow_sums(terms: int) -> Iterator[Change]:

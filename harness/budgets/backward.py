@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..core.arrays import row_sums
 from ..core.dtypes import Array, Floats
 from ..core.program import Kind
 from ..core.softmax_steps import SOUND
 from ..oracle.number import Index, Number
 from .bounded import EXACT, Bounded, Claim
-from .budget import Budget, row_sum
+from .budget import Budget
 from .logits import Logits
 from .recording import Rule, on_rows, recorded
 
@@ -68,7 +69,7 @@ def _cotangent_table(logits: Logits, g: Bounded, masked: Array | None) -> tuple[
 
 def _within_domain(budget: Budget, allowed: Floats, sizes: Floats) -> Floats:
     """Past this limit on Σ|g|, the textbook formulas overflow."""
-    inside = row_sum(sizes * (1 / budget.precision.largest_sum)) <= 1
+    inside = row_sums(sizes * (1 / budget.precision.largest_sum)) <= 1
     if inside.all() and not budget.fused:
         return allowed
     return np.where(inside & (allowed >= 0), allowed, np.inf)
@@ -101,13 +102,13 @@ def softmax(logits: Logits, cotangent: Bounded) -> Bounded:
     def allowance(budget: Budget) -> Floats:
         size = sizes if budget.stable else np.abs(shifted.rough)
         weighted = p * size
-        mean, slip = row_sum(weighted), budget.saved_probability
+        mean, slip = row_sums(weighted), budget.saved_probability
         # A clamped exp leaves a floor under p, and two subnormal roundings can turn p into 4p.
         lost_p = (4 * p).clip(budget.sum_floor, budget.floor)
         # Autodiff forms the product before it divides by the sum.
         product_floor = np.maximum(budget.floor, budget.sum_floor / rows.top_p.rough)
         dot = (
-            row_sum((slip + lost_p) * size + np.minimum(2 * weighted, product_floor))
+            row_sums((slip + lost_p) * size + np.minimum(2 * weighted, product_floor))
             + budget.precision.summing(weighted, mean)
             + 2 * budget.work_unit * mean
         )
@@ -121,7 +122,7 @@ def softmax(logits: Logits, cotangent: Bounded) -> Bounded:
     allowed = _nested(budget, allowance)
     if slack is not EXACT:
         highest = p + budget.saved_probability + budget.floor
-        allowed += highest * (slack + row_sum(highest * slack))
+        allowed += highest * (slack + row_sums(highest * slack))
         sizes = sizes + slack
     allowed = _within_domain(budget, allowed, sizes)
     return _step(logits, _claim(rows.p * centred, allowed, terms, slack))
@@ -150,7 +151,7 @@ def log_softmax(logits: Logits, cotangent: Bounded) -> Bounded:
 
     def product(budget: Budget, p: Floats, slip: Floats, total: Floats, sizes: Floats) -> Floats:
         """The error of p times a total of cotangents."""
-        summing = budget.precision.summing(sizes, row_sum(sizes)) + row_sum(flushed(sizes))
+        summing = budget.precision.summing(sizes, row_sums(sizes)) + row_sums(flushed(sizes))
         summing += 2 * budget.work_unit * np.abs(total)
         return np.asarray((slip + budget.floor) * (np.abs(total) + summing) + p * summing)
 
@@ -166,7 +167,7 @@ def log_softmax(logits: Logits, cotangent: Bounded) -> Bounded:
     rows.top.set(allowed, allowed_at_top)
     allowed += flushed(sizes) + 2 * budget.unit * np.abs(value.rough) + budget.floor
     if slack is not EXACT:
-        allowed += slack + (budget.p + slip + budget.floor) * row_sum(slack)
+        allowed += slack + (budget.p + slip + budget.floor) * row_sums(slack)
         sizes = sizes + slack
     return _step(logits, _claim(value, _within_domain(budget, allowed, sizes), terms, slack))
 

@@ -183,6 +183,14 @@ class Bounded:
         sources = ((self, lambda g: g), *sources)
         return self._alike(self.arithmetic.bounded(self.value, self.error + extra, *sources))
 
+    def allowing_in_the_gradient(self, x: Bounded, extra: Callable[[Bounded], Floats]) -> Bounded:
+        """Likewise, in the gradient by x. `extra` takes this array's cotangent."""
+
+        def term(g: Bounded) -> Bounded:
+            return self.arithmetic.exact(np.zeros(x.shape)).allowing(extra(g))
+
+        return self.allowing(np.zeros(()), (x, term))
+
     def _alike(self, other: Bounded) -> Bounded:
         if self.arithmetic.recording:
             other.step = self.step

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ..core.arrays import row_sums
 from ..core.dtypes import Floats
 from ..oracle.rows import Rows
 from .precision import Precision, underflow_allowance
@@ -14,11 +15,6 @@ from .precision import Precision, underflow_allowance
 DEAD_GAP = 850.0
 # However far its logits move, a probability is off by 1 at most; and budgets are doubled.
 WORST_PROBABILITY = 2.0
-
-
-def row_sum(values: Floats) -> Floats:
-    total: Floats = values.sum(axis=-1, keepdims=True)
-    return total
 
 
 def _expm1(small: Floats) -> Floats:
@@ -77,10 +73,10 @@ class Budget:
     def normaliser(self) -> Floats:
         """ρ: the relative error of the sum of exponentials."""
         q = self.q
-        exponentials: Floats = row_sum(self._first_order_drift) + self.call * q
+        exponentials: Floats = row_sums(self._first_order_drift) + self.call * q
         rounding = self.sum_unit if self.stable else self.sum_unit * q
         # The maximum is no addend, so take its share out again.
-        added = row_sum(self.p.clip(0, rounding)) - np.minimum(self.top_p, rounding)
+        added = row_sums(self.p.clip(0, rounding)) - np.minimum(self.top_p, rounding)
         summing = self.precision.pairwise(2 * np.abs(added), q, self.p.shape[1])
         return exponentials + (summing + self.call if self.stable else summing)
 
@@ -126,7 +122,7 @@ class Budget:
         if self.moves is None:
             return 0.0
         moves, grown = self.moves, self.grown(self.moves)
-        total = row_sum(grown)
+        total = row_sums(grown)
         # Taking an entry's own share out of a huge total would take the rest with it.
         others = total - np.where(total < 1, grown - self.p * np.expm1(-moves), 0)
         reach: Floats = moves + np.minimum(np.log1p(others), moves.max(axis=-1, keepdims=True))
@@ -142,7 +138,7 @@ class Budget:
             return 0.0
         lost = np.minimum(self.sum_floor, 2 * self.p)
         self.rows.top.set(lost, 0)
-        return row_sum(lost)
+        return np.asarray(row_sums(lost))
 
     @cached_property
     def rest(self) -> Floats:
@@ -191,7 +187,7 @@ class Budget:
 
     def spread(self, moves: Floats) -> Floats:
         """The most that the log of the normaliser grows when each score moves this far."""
-        growth = np.log1p(row_sum(self.grown(moves)))
+        growth = np.log1p(row_sums(self.grown(moves)))
         return np.asarray(np.minimum(growth, moves.max(axis=-1, keepdims=True)))
 
     def grown(self, moves: Floats) -> Floats:

@@ -104,12 +104,8 @@ def absolute(x: Bounded) -> Bounded:
     return maximum(x, -x)
 
 
-def amax(x: Bounded, axis: int = -1, keepdims: bool = False) -> Bounded:
-    return moves.reduced(_row_maximum, x, axis, keepdims)
-
-
 @recorded(on_rows("amax", Kind.MOVE, lambda x: x.max(-1, keepdims=True), reduces=True))
-def _row_maximum(x: Bounded) -> Bounded:
+def row_maximum(x: Bounded) -> Bounded:
     top = np.asarray(x.value.rough.argmax(axis=-1))  # NaN outranks all
     peak, column = moves.take(x, top), (*x.shape[:-1], 1)
     gap = _difference(peak.reshape(column), x)
@@ -120,7 +116,7 @@ def _row_maximum(x: Bounded) -> Bounded:
 
     def gradient(g: Bounded) -> Bounded:
         if x.arithmetic.recording:  # which entry wins must follow the run's own values
-            winners = compared(operator.eq, x, amax(x.detached(), keepdims=True))
+            winners = compared(operator.eq, x, row_maximum(x.detached()).reshape(column))
             return g.reshape(column) * winners / steps.sum(winners, keepdims=True)
         rivals = ~(gap > read_error(x) + read_error(peak).reshape(column))
         unsure = rivals & (rivals.sum(axis=-1, keepdims=True) > 1)

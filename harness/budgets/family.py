@@ -19,20 +19,8 @@ from .recording import on_rows, recorded
 CANCELLING = 64.0
 
 
-def softmax(x: Bounded, axis: int = -1) -> Bounded:
-    return moves.along(_softmax, x, axis)
-
-
-def log_softmax(x: Bounded, axis: int = -1) -> Bounded:
-    return moves.along(_log_softmax, x, axis)
-
-
-def logsumexp(x: Bounded, axis: int = -1, keepdims: bool = False) -> Bounded:
-    return moves.reduced(_logsumexp, x, axis, keepdims)
-
-
 @recorded(on_rows("softmax", Kind.SOFTMAX, SOUND.softmax))
-def _softmax(x: Bounded) -> Bounded:
+def softmax(x: Bounded) -> Bounded:
     logits = Logits.of(x)
     rows, budget = logits.rows, logits.budget
 
@@ -55,7 +43,7 @@ def _softmax(x: Bounded) -> Bounded:
 
 
 @recorded(on_rows("log_softmax", Kind.SOFTMAX, SOUND.log_softmax))
-def _log_softmax(x: Bounded) -> Bounded:
+def log_softmax(x: Bounded) -> Bounded:
     logits = Logits.of(x)
     rows, budget = logits.rows, logits.budget
 
@@ -70,7 +58,7 @@ def _log_softmax(x: Bounded) -> Bounded:
 def negative_log_likelihood(x: Bounded, labels: Array) -> Bounded:
     """−log p at each row's label: the cross-entropy."""
     if x.arithmetic.recording:
-        return -moves.take(_log_softmax(x), labels)
+        return -moves.take(log_softmax(x), labels)
     logits = Logits.of(x)
     label = logits.rows.column(labels.reshape(-1))
 
@@ -105,7 +93,7 @@ def _surprisal_budget(logits: Logits, values: Number, select: Callable[[Array], 
 
 
 @recorded(on_rows("logsumexp", Kind.SOFTMAX, SOUND.logsumexp, reduces=True))
-def _logsumexp(x: Bounded) -> Bounded:
+def logsumexp(x: Bounded) -> Bounded:
     logits = Logits.of(x)
     rows, budget = logits.rows, logits.budget
 
@@ -126,7 +114,7 @@ def _logsumexp(x: Bounded) -> Bounded:
 
     def gradient(g: Bounded) -> Bounded:
         if x.arithmetic.recording:
-            return _softmax(x.detached()) * g.reshape((*g.shape, 1))
+            return softmax(x.detached()) * g.reshape((*g.shape, 1))
         return backward.logsumexp(logits, g)
 
     return logits.step(x.shape[:-1], result, gradient, at_special=rows.given_peak)

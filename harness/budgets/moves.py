@@ -120,6 +120,14 @@ def _joined(axis: int, *parts: Bounded) -> Bounded:
     return first.arithmetic.bounded(value, error, *sources)
 
 
+def moved_axis(x: Bounded, source: int, destination: int) -> Bounded:
+    return moved(
+        x,
+        lambda array: np.moveaxis(array, source, destination),
+        lambda g: moved_axis(g, destination, source),
+    )
+
+
 def along(step: Callable[[Bounded], Bounded], x: Bounded, axis: int) -> Bounded:
     """Run a step that works on the last axis along another."""
     return step(x.swapaxes(axis, -1)).swapaxes(axis, -1)
@@ -128,14 +136,5 @@ def along(step: Callable[[Bounded], Bounded], x: Bounded, axis: int) -> Bounded:
 def reduced(step: Callable[[Bounded], Bounded], x: Bounded, axis: int, keepdims: bool) -> Bounded:
     """Run a step that removes the last axis along any."""
     axis %= x.ndim
-    if axis == x.ndim - 1:
-        result = step(x)
-    else:
-        result = step(
-            moved(
-                x,
-                lambda array: np.moveaxis(array, axis, -1),
-                lambda g: moved(g, lambda array: np.moveaxis(array, -1, axis)),
-            )
-        )
+    result = step(x if axis == x.ndim - 1 else moved_axis(x, axis, -1))
     return result.reshape((*x.shape[:axis], 1, *x.shape[axis + 1 :])) if keepdims else result

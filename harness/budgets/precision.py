@@ -8,6 +8,7 @@ import numpy as np
 
 from ..core.arrays import AnyArray, namespace
 from ..core.dtypes import OPERANDS, Floats, Format, Levels
+from ..core.settings import Settings
 
 # Hopper's matrix units add up float8 products 32 at a time, and cut the total to about 14 bits.
 FLOAT8_CHUNK, FLOAT8_SUM_UNIT = 32, 2.0**-14
@@ -31,9 +32,7 @@ class Precision:
     accuracy: float = 0.0  # by which the kernel is approximate on purpose
     logarithm: bool | None = False  # whether the output is one, if that is known
     cancels: bool = False  # an output may be far smaller than what its softmax brings to it
-    float8_inputs: bool = (
-        False  # they count as float32, but a matrix unit may take them as they are
-    )
+    float8_inputs: bool = False  # they count as float32, but a matrix unit may take them whole
 
     @classmethod
     def of(
@@ -48,7 +47,11 @@ class Precision:
         steps = inputs.accumulator if inside else inputs
         operands = OPERANDS.get(inside or "")
         precision = cls(inputs, steps, inputs.accumulator, output, grade, operands, accuracy or 0.0)
-        return replace(precision, float8_inputs=True) if output.is_a_byte else precision
+        return replace(precision, float8_inputs=output.is_a_byte)
+
+    @classmethod
+    def under(cls, settings: Settings, inputs: Format) -> Self:
+        return cls.of(inputs, settings.grade, settings.inside, settings.accuracy)
 
     def returning(self, returned: Format) -> Self:
         """A result that comes back as wide as the steps are is held to their width."""

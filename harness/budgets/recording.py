@@ -24,6 +24,7 @@ MakeStep = Callable[..., Step]
 DTYPE = "float64"  # a formula has no casts, so no step is written narrower than its kernel
 _FOLDER = os.path.dirname(__file__)
 _REVERSE = os.path.join(_FOLDER, "reverse.py")
+_VOCABULARY = os.path.join(os.path.dirname(_FOLDER), "formula.py")
 
 
 def recorded(make: MakeStep) -> Callable[[Rule], Rule]:
@@ -56,7 +57,7 @@ def recorded(make: MakeStep) -> Callable[[Rule], Rule]:
 def _stamp(step: Step) -> None:
     """With the formula's expression. A step of a gradient is stamped by `reverse.gradient`."""
     frame: Any = sys._getframe()
-    while (file := frame.f_code.co_filename).startswith(_FOLDER):
+    while (file := frame.f_code.co_filename).startswith((_FOLDER, _VOCABULARY)):
         if file == _REVERSE:
             return
         frame = frame.f_back

@@ -107,11 +107,11 @@ def _with_overflow(value: Number, error: Floats, a: Bounded, b: Bounded) -> Floa
 
 def sum(x: Bounded, axis: int = -1, keepdims: bool = False) -> Bounded:
     """In any order, in the accumulator."""
-    return moves.reduced(_row_sum, x, axis, keepdims)
+    return moves.reduced(row_sum, x, axis, keepdims)
 
 
 @recorded(on_rows("sum", Kind.SUM, row_sums, reduces=True))
-def _row_sum(x: Bounded) -> Bounded:
+def row_sum(x: Bounded) -> Bounded:
     precision, value = x.precision, x.value.total()
     terms = x.size + x.slack
     whole = terms.sum(axis=-1, keepdims=True)

@@ -26,8 +26,9 @@ from ..reports.progress import progress_bar
 from ..reports.report import Report
 from ..reports.text import printable, wrapped
 from ..running.config import jobs_of, read_config
-from ..running.environment import hardware, versions
-from ..running.job import Job, ops_for
+from ..running.environment import run_of
+from ..running.job import Job
+from ..running.resolving import ops_for
 from ..running.tasks import task_jobs
 from .console import INTERRUPTED_STATUS, show
 
@@ -125,7 +126,7 @@ def _run_tasks(jobs: Sequence[Job], options: dict[str, Any], out: str, known: Ba
         except UsageError as error:
             cells.append(job.unloadable(str(error), CHECK_DTYPES))
             show((_json_lines if options.get("json") else _one_line)(cells[-1]))
-    return Run(versions(), hardware(), tuple(cells))
+    return run_of(cells)
 
 
 def _one_line(cell: Cell) -> list[str]:

@@ -16,7 +16,8 @@ from ..judging.judgement import exact
 from ..oracle.precise import to_float
 from ..reports.text import printable, wrapped
 from ..running.group import tester_for
-from ..running.job import Plan, ops_for
+from ..running.job import Plan
+from ..running.resolving import ops_for
 from ..search.trial import Trial
 from .console import show
 

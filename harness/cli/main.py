@@ -15,6 +15,7 @@ from ..core.errors import SoftfuzzError, UsageError
 from ..core.readers import SWITCH, TEXT
 from ..core.settings import (
     FILES,
+    HOW,
     WHAT,
     CheckOptions,
     CompareOptions,
@@ -49,19 +50,8 @@ _OPTIONS = (
 )
 _SEARCH = [*options_of(RunOptions), "junit", "json"]
 _CALL = (
-    "op",
-    "params",
-    "dtype",
-    "grade",
-    "inside",
-    "seed",
-    "framework",
-    "device",
-    "axis",
-    "rowwise",
-    "call",
-    "cflags",
-    "timeout",
+    *("op", "params", "dtype", "grade", "inside", "seed"),
+    *(name for name, option in _OPTIONS.items() if option.topic == HOW),
 )
 
 Targets = Annotated[
@@ -109,14 +99,8 @@ def _command(
             )
             texts = list[str] if option in ("params", "range") else str
             annotation: Any = Annotated[(texts if metavar else bool) | None, declared]
-            parameters.append(
-                inspect.Parameter(
-                    option,
-                    inspect.Parameter.KEYWORD_ONLY,
-                    default=None,
-                    annotation=annotation,
-                )
-            )
+            kind = inspect.Parameter.KEYWORD_ONLY
+            parameters.append(inspect.Parameter(option, kind, default=None, annotation=annotation))
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         app.command(name, cls=TopicalCommand, help=function.__doc__, context_settings=settings)(run)

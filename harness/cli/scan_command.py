@@ -11,7 +11,7 @@ from ..reports import messages
 from ..reports.interface import Interface
 from ..reports.progress import progress_bar
 from ..reports.text import printable
-from ..running.environment import hardware, versions
+from ..running.environment import run_of
 from ..scanning import targets
 from ..scanning.scan import dtypes_of
 from .check_command import prepare_outputs, write_outputs
@@ -66,7 +66,7 @@ def _run(blank: Cell, as_json: bool) -> Run:
             show([messages.json_line(cells[-1])] if as_json else messages.cell_lines(cells[-1]))
     finally:
         child.close()
-    return Run(versions(), hardware(), tuple(cells))
+    return run_of(cells)
 
 
 def _cell(child: Child, blank: Cell, dtype: str | None) -> Cell:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-_GRAVITY = ("untested", "pass", "fail")
+_TELLING = ("untested", "pass", "fail")  # one call that was judged outweighs any that were not
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def merged(rows: Iterable[AuditRow]) -> list[AuditRow]:
 
 
 def _of_one_line(rows: list[AuditRow]) -> AuditRow:
-    gravest = max(rows, key=lambda row: (_GRAVITY.index(row.verdict), bool(row.cause)))
+    gravest = max(rows, key=lambda row: (_TELLING.index(row.verdict), bool(row.cause)))
     changes: dict[str, Any] = {
         name: sum(getattr(row, name) for row in rows)
         for name in ("calls", "zeros_pass", "judged", "failed")

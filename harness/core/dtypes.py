@@ -161,6 +161,19 @@ def wide(array: Array) -> Array:
     return array.astype(np.float64)
 
 
+def row_sizes(array: Array) -> Array:
+    """The largest size along the last axis, which is kept. A vector has one value for each row."""
+    sizes = np.abs(wide(array))
+    return np.asarray(sizes.max(axis=-1, keepdims=True) if array.ndim > 1 else sizes)
+
+
+def runs(array: Array) -> tuple[Array, Array]:
+    """Along the first axis: each entry that differs from the one before, and how long it lasts."""
+    patterns = bits(array).reshape(len(array), -1)
+    starts = np.flatnonzero(np.r_[True, (patterns[1:] != patterns[:-1]).any(axis=1)])
+    return array[starts], np.diff(starts, append=len(array))
+
+
 def count_runs(array: Array) -> int:
     """How many stretches of equal values it has, in row order."""
     flat = bits(array).ravel()
@@ -177,9 +190,8 @@ def floats_as(array: Array, dtype: DTypeLike) -> Array:
 def collapsed(array: Array) -> tuple[Array, list[list[int]]]:
     """The array without entries that repeat the one before, and each axis's counts of them."""
     counts = []
-    for axis, length in enumerate(array.shape):
-        patterns = bits(np.moveaxis(array, axis, 0)).reshape(length, -1)
-        starts = np.flatnonzero(np.r_[True, (patterns[1:] != patterns[:-1]).any(axis=1)])
-        counts.append(np.diff(starts, append=length).tolist())
-        array = array.take(starts, axis) if len(starts) < length else array
+    for axis in range(array.ndim):
+        entries, lengths = runs(np.moveaxis(array, axis, 0))
+        array = np.moveaxis(entries, 0, axis)
+        counts.append(lengths.tolist())
     return array, counts

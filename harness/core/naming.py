@@ -2,9 +2,10 @@
 
 import ast
 import functools
+import inspect
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -40,6 +41,19 @@ def target_of(target: Target) -> str | None:
 def label_of(function: Callable[..., Any]) -> str:
     """The string that loads it again; failing that, its name in angle brackets."""
     return target_of(function) or f"<{name_of(function)}>"
+
+
+def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    """None if it has no signature, as PyTorch's compiled functions have none."""
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return None
+
+
+def keywords_text(keywords: Mapping[str, Any]) -> str:
+    """As they follow a call's other arguments."""
+    return "".join(f", {name}={literal(value)}" for name, value in keywords.items())
 
 
 def is_unnamed(label: str) -> bool:

@@ -11,7 +11,7 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,7 @@ import numpy as np
 from . import arrays
 from .arrays import AnyArray, as_array, as_float64, as_tensor, floats_in, namespace
 from .dtypes import FORMATS, USUAL_DTYPES, Array, Format
+from .graphs import descendants, reached
 from .origins import Origin
 from .signatures import Shape
 
@@ -42,7 +43,10 @@ class Kind(enum.Enum):
 
 
 EXACT_KINDS = (Kind.GIVEN, Kind.VIEW, Kind.MOVE)
+HIDDEN_STEPS = 8  # a guess at those that code which can only be called takes for each value
+MASKING = -1e4  # a score that is as low stands for a mask
 _serials = itertools.count()
+_operands = operator.attrgetter("operands")
 
 
 @dataclass(eq=False, repr=False)
@@ -239,12 +243,29 @@ class Program:
     @cached_property
     def steps(self) -> list[Step]:
         """Those that the outputs need, in the order in which they were made."""
-        found, waiting = set(), list(self.outputs)
-        while waiting:
-            if (step := waiting.pop()) not in found:
-                found.add(step)
-                waiting += step.operands
-        return sorted(found, key=lambda step: step.serial)
+        return sorted(reached(self.outputs, _operands), key=lambda step: step.serial)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [each.shape for each in self.outputs]
+
+    @property
+    def are_integers(self) -> list[bool]:
+        return [not each.holds_floats for each in self.outputs]
+
+    @property
+    def true(self) -> list[AnyArray]:
+        with plain_arithmetic():
+            return self.run()
+
+    @property
+    def work(self) -> int:
+        """The values that its steps compute."""
+        return sum(step.size for step in self.steps if step.kind not in EXACT_KINDS)
+
+    def downstream(self, starts: Iterable[Step]) -> set[Step]:
+        """Those steps, and all of its own that depend on one."""
+        return descendants(starts, self.steps, _operands)
 
     @cached_property
     def _last_reader(self) -> dict[Step, Step | None]:
@@ -320,3 +341,15 @@ class Opaque:
     call: Callable[[Sequence[Array], str], list[Array]]  # from the arrays and a dtype
     arguments: Sequence[Array]
     true: list[Array]  # what it gives for them in float64
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [each.shape for each in self.true]
+
+    @property
+    def are_integers(self) -> list[bool]:
+        return [each.dtype.kind in "iub" for each in self.true]
+
+    @property
+    def work(self) -> int:
+        return HIDDEN_STEPS * sum(np.size(each) for each in self.arguments)

@@ -1,5 +1,6 @@
 """The results of a run, as they are stored in run.json."""
 
+import enum
 import hashlib
 import math
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from .dtypes import FORMATS, Array, bits
+from .dtypes import FORMATS, Array, bits, runs
 from .layouts import CONTIGUOUS, arrange
 from .settings import Settings
 
@@ -35,6 +36,23 @@ LARGEST_STORED = 2**25
 INTEGERS = [f"{sign}int{width}" for sign in ("", "u") for width in (8, 16, 32, 64)]
 
 
+class Trigger(enum.StrEnum):
+    """Each completes "it goes away when"."""
+
+    EARLIER_CALL = "no other call comes first"
+    STRIDES = "the arguments are contiguous"
+    NAN = "no logit is NaN"
+    INFINITE_ROWS = "each row has a finite maximum"
+    MASKS = "no logit is masked"
+    OFFSET = "each row's maximum is subtracted from it beforehand"
+    GAPS = "the logits of a row are closer together"
+    OTHER_ARGUMENTS = "the other arguments are of ordinary size"
+    LONG_ROWS = "the row is shorter"
+    SHORT_ROWS = "the row is longer"
+    BATCH = "there is only one row"
+    NOT_SQUARE = "there are as many queries as keys"
+
+
 @dataclass(frozen=True)
 class Stored:
     """One argument, exactly: hexadecimal bit patterns in row order, `3c00*5` for a run of five."""
@@ -46,49 +64,48 @@ class Stored:
 
     @classmethod
     def of(cls, array: Array, layout: str = CONTIGUOUS) -> Self:
-        flat = bits(array.ravel())
-        starts = np.flatnonzero(np.r_[True, flat[1:] != flat[:-1]])
-        runs = zip(flat[starts].tolist(), np.diff(starts, append=flat.size).tolist(), strict=True)
-        text = " ".join(f"{value:x}*{count}".removesuffix("*1") for value, count in runs)
+        values, counts = runs(bits(array.ravel()))
+        pairs = zip(values.tolist(), counts.tolist(), strict=True)
+        text = " ".join(f"{value:x}*{count}".removesuffix("*1") for value, count in pairs)
         return cls(array.dtype.name, array.shape, layout, text)
 
     def values(self) -> Array:
         """The contiguous array. Raises ValueError or OverflowError if the record is damaged."""
         if self.dtype not in (*FORMATS, *INTEGERS, "bool"):
             raise ValueError(f"an array of {self.dtype!r}")
-        runs = [run.partition("*") for run in self.bits.split()]
-        counts = [int(count or 1) for _, _, count in runs]
+        parts = [run.partition("*") for run in self.bits.split()]
+        counts = [int(count or 1) for _, _, count in parts]
         if not 0 < sum(counts) == math.prod(self.shape) <= LARGEST_STORED or min(counts) < 1:
             raise ValueError(f"{sum(counts)} values for an array of shape {self.shape}")
         dtype = FORMATS[self.dtype].dtype if self.dtype in FORMATS else np.dtype(self.dtype)
-        patterns = np.array([int(value, 16) for value, _, _ in runs], f"u{dtype.itemsize}")
+        patterns = np.array([int(value, 16) for value, _, _ in parts], f"u{dtype.itemsize}")
         return patterns.repeat(counts).view(dtype).reshape(self.shape)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     """One fault, on the smallest input found for it."""
 
     op: str
     dtype: str
     kind: str
-    cause: str | None
+    cause: str | None = None
     symptom: str
-    remedy: str
+    remedy: str = ""
     shown: dict[str, str]  # each argument, as a reader would write it
-    position: str  # the output at fault, such as "y[0, 1]"; empty if there is none
-    got: float | None
-    expected: float | None
-    allowed: float | None
-    budget_used: float
-    onset: int | None  # the shortest failing length, for a fault of size
+    position: str = ""  # the output at fault, such as "y[0, 1]"
+    got: float | None = None
+    expected: float | None = None
+    allowed: float | None = None
+    budget_used: float = math.inf
+    onset: int | None = None  # the shortest failing length, for a fault of size
     origin: str  # the regime, or the row of a file, in which it was met
-    snippet: str
-    axis: int
+    snippet: str = ""
+    axis: int = -1
     arguments: tuple[Stored, ...]
-    before: tuple[Stored, ...]  # an earlier call that the fault needs
-    worst: tuple[Stored, ...]  # the input before shrinking, unless it was very large
-    worst_budget_used: float
+    before: tuple[Stored, ...] = ()  # an earlier call that the fault needs
+    worst: tuple[Stored, ...] = ()  # the input before shrinking, unless it was very large
+    worst_budget_used: float = math.inf
     status: Status = "new"
     change: str = ""  # what the baseline recorded, if it is by that alone that this is new
     repeatable: bool = True
@@ -107,14 +124,6 @@ class Finding:
     file: str = ""  # the .npz from which the snippet loads a large input
     stage: str = ""  # what was being tried after the search, if it was met there
     tiled: tuple[str, ...] = ()  # the arguments that are repeated, in the place of large examples
-
-    @classmethod
-    def blank(cls, op: str, dtype: str, origin: str, arguments: tuple[Stored, ...]) -> Self:
-        """Of a whole call, with nothing said about it yet."""
-        return cls(
-            *(op, dtype, "wrong-output", None, "", "", {}, "", None, None, None, math.inf, None),
-            *(origin, "", -1, arguments, (), (), math.inf),
-        )
 
     @property
     def input_text(self) -> str:

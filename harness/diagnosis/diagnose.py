@@ -9,7 +9,7 @@ import numpy as np
 from ..blame.matching import GROSS_CAUSES, PREDICTED, Probed, blamed, compare
 from ..blame.observation import Suspect
 from ..blame.suspects import Clues
-from ..core.records import KINDS, Finding
+from ..core.records import KINDS, Finding, Trigger
 from ..inputs.case import Case
 from ..judging.blaming import cause_of
 from ..judging.comparison import Comparison
@@ -27,7 +27,6 @@ from . import triggers
 from .hints import other_options
 from .positions import misplaced, safe_size
 from .probes import SEED, Probes, observed, run_probes
-from .triggers import Trigger
 
 SIZE_CAUSES = ("size-boundary", "narrow-accumulator")
 LARGEST_FITTED = 2**14  # elements of a case on which no parameter is fitted

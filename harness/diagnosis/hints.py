@@ -32,9 +32,8 @@ MODERATE = 60.0  # on logits up to this, a kernel is unlikely to have a second f
 def other_options(judge: Judge, probes: Probes) -> tuple[str, ...]:
     """The options under which the kernel is right on all probes of moderate size."""
     op = judge.op
-    forward = op.forward or op
-    if forward.name not in OPS or OPS[forward.name].expect is not forward.expect:
-        return ()  # the user's own formula has no parameters of ours
+    if not op.is_built_in:
+        return ()
     trials = [
         each for each in (probes.failure, *probes.near, *probes.others) if _moderate(op, each)
     ]

@@ -31,7 +31,7 @@ def with_memory_cause(tester: Tester, found: Finding, trial: Trial) -> Finding |
     fields, guarding = answer
     found = replace(found, **fields or {"cause": cause, "remedy": remedy(cause)})
     source = f"{tester.kernel.traits.source}\n{guarding}".rstrip()
-    return with_snippet(found, tester.space.op.signature, source, "")
+    return with_snippet(found, tester.space.op.signature, source)
 
 
 def _poison_that_tells(

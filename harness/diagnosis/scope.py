@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ..core.records import KINDS, Finding
+from ..core.records import KINDS, Finding, Trigger
 from ..inputs.case import Case
 from ..search.space import LONGEST_SQUARE, Extent, Space
 from ..search.trial import PLAIN, SHORT, VALUE_KINDS
@@ -12,7 +12,6 @@ from ..shrinking.limited_tester import LimitedTester
 from . import triggers
 from .diagnose import SIZE_CAUSES
 from .positions import safe_size
-from .triggers import Trigger
 
 # Causes with one narrow trigger, which cannot explain a failure that lacks it.
 STRUCTURAL = ("size-boundary", "layout", "stale-state", "nan-swallowed")

@@ -60,7 +60,7 @@ def explain(
 
 def as_it_was(tester: Tester, failure: Failure, obstacle: str = "") -> Shown:
     """A confirmed failure, unshrunk. With no `obstacle` to that, it is tried again."""
-    kind, tester = failure.kind, Tester(tester.runner, tester.space, tester.judge)
+    kind, tester = failure.kind, tester.unwatched()
     trial = tester.confirmed(failure)
     assert trial
     if not obstacle and failure.row is not None:

@@ -1,6 +1,5 @@
 """Run one fixed set of interventions on a failure. Those that remove it are its triggers."""
 
-import enum
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.dtypes import Array
+from ..core.records import Trigger
 from ..inputs.case import Case
 from ..search.onsets import first_failing
 from ..search.space import Space
@@ -15,24 +15,6 @@ from ..search.trial import SHORT, Trial
 from ..shrinking import interventions
 from ..shrinking.interventions import DEEP_GAP, Intervention
 from ..shrinking.limited_tester import LimitedTester
-
-
-class Trigger(enum.StrEnum):
-    """Each completes "it goes away when"."""
-
-    EARLIER_CALL = "no other call comes first"
-    STRIDES = "the arguments are contiguous"
-    NAN = "no logit is NaN"
-    INFINITE_ROWS = "each row has a finite maximum"
-    MASKS = "no logit is masked"
-    OFFSET = "each row's maximum is subtracted from it beforehand"
-    GAPS = "the logits of a row are closer together"
-    OTHER_ARGUMENTS = "the other arguments are of ordinary size"
-    LONG_ROWS = "the row is shorter"
-    SHORT_ROWS = "the row is longer"
-    BATCH = "there is only one row"
-    NOT_SQUARE = "there are as many queries as keys"
-
 
 OF_VALUES: dict[Trigger, Intervention] = {
     Trigger.NAN: interventions.without_nan,

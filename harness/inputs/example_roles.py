@@ -4,16 +4,17 @@ The search keeps whatever a kernel may rely on: a distribution stays one, and a 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..core.dtypes import FORMATS, Array, Format, is_float, wide
-from ..core.program import Kind, Program, Step
+from ..core.graphs import reached
+from ..core.program import MASKING, Kind, Program, Step
 from .roles import Role
 
-MASKING = -1e4  # at or below this, one of an array's two values is a mask
+_MIXING = (Kind.SUM, Kind.PRODUCT, Kind.SOFTMAX)
 
 
 @dataclass(frozen=True)
@@ -172,26 +173,19 @@ class Uses:
 
     @classmethod
     def of(cls, program: Program) -> "Uses":
-        carried: dict[Step, frozenset[int]] = {}
+        def into(steps: Iterable[Step]) -> frozenset[int]:
+            return _arguments_behind(steps, lambda x: x.kind not in _MIXING and x.terms == 1)
 
-        def into(step: Step) -> frozenset[int]:
-            return frozenset[int]().union(*(carried.get(each, ()) for each in step.operands))
+        def of_kind(*kinds: Kind) -> list[Step]:
+            return [step for step in program.steps if step.kind in kinds]
 
-        for step in program.steps:
-            if step.argument is not None:
-                carried[step] = frozenset([step.argument])
-            elif step.kind not in (Kind.SUM, Kind.PRODUCT, Kind.SOFTMAX) and step.terms == 1:
-                carried[step] = into(step)
-        softmaxes = [step for step in program.steps if step.kind is Kind.SOFTMAX]
-        products = [step for step in program.steps if step.kind is Kind.PRODUCT]
-        factors = frozenset[int]().union(*map(into, products))
         # A softmax that is written out shows only as a reduction.
-        reducing = softmaxes or [step for step in program.steps if step.kind is Kind.SUM]
-        averaging = (step for step in program.steps if step.kind in (Kind.SUM, Kind.COMPOSITE))
+        reducing = of_kind(Kind.SOFTMAX) or of_kind(Kind.SUM)
+        factors = into(of_kind(Kind.PRODUCT))
         return cls(
-            frozenset[int]().union(*map(into, reducing)) - factors,
+            into(reducing) - factors,
             factors,
-            frozenset[int]().union(*map(into, averaging)),
+            into(of_kind(Kind.SUM, Kind.COMPOSITE)),
             _exponents(program),
             frozenset(step.terms for step in reducing),
         )
@@ -206,18 +200,17 @@ class Uses:
         return cls(frozenset(floats), frozenset(), frozenset(floats), frozenset(), lengths)
 
 
+def _arguments_behind(steps: Iterable[Step], passes: Callable[[Step], bool]) -> frozenset[int]:
+    """The places of those that reach one of the steps, by way of such steps alone."""
+    operands = [each for step in steps for each in step.operands]
+    behind = reached(operands, lambda step: step.operands if passes(step) else ())
+    return frozenset(step.argument for step in behind if step.argument is not None)
+
+
 def _exponents(program: Program) -> frozenset[int]:
-    carried: dict[Step, frozenset[int]] = {}
-    shifted: set[Step] = set()
-    for step in program.steps:
-        if step.name in ("amax", "max", "logsumexp") or shifted.intersection(step.operands):
-            shifted.add(step)
-        elif step.argument is not None:
-            carried[step] = frozenset([step.argument])
-        elif step.kind not in (Kind.PRODUCT, Kind.SOFTMAX):
-            carried[step] = frozenset[int]().union(*(carried.get(x, ()) for x in step.operands))
-    powers = (step for step in carried if step.name in ("exp", "exp2", "expm1"))
-    return frozenset[int]().union(*(carried[step] for step in powers))
+    shifted = program.downstream(x for x in program.steps if x.name in ("amax", "max", "logsumexp"))
+    powers = (x for x in program.steps if x.name in ("exp", "exp2", "expm1") and x not in shifted)
+    return _arguments_behind(powers, lambda x: x.kind not in (Kind.PRODUCT, Kind.SOFTMAX))
 
 
 def role_of(example: Array, place: int, uses: Uses, largest: bool) -> tuple[type[ExampleRole], int]:

@@ -15,7 +15,6 @@ from ..core.arrays import as_array
 from ..core.dtypes import TF32
 from ..core.program import Kind, Program, plain_arithmetic
 from ..noise.pieces import Piece
-from ..references.reference_ops import work_of
 from .comparison import Comparison
 from .mismatch import Mismatch
 from .noise_test import SCREENING, judged, noise_of
@@ -32,7 +31,7 @@ def cause_of(comparison: Comparison, mismatches: Mapping[int, Mismatch]) -> dict
     # Whatever becomes of the diagnosis, the failure stands.
     with plain_arithmetic(), contextlib.suppress(Exception):
         piece = _around_the_worst(comparison, mismatches)
-        if max(work_of(piece.program), *(step.size for step in piece.program.steps)) <= LARGEST:
+        if max(piece.program.work, *(step.size for step in piece.program.steps)) <= LARGEST:
             fields["hints"] = _accepting(comparison, piece)
             fields |= suspect.in_words() if (suspect := _blamed(comparison, piece)) else {}
     return fields
@@ -43,7 +42,7 @@ def _around_the_worst(comparison: Comparison, mismatches: Mapping[int, Mismatch]
     at, mismatch = next((at, each) for at, each in mismatches.items() if each.failed)
     piece = comparison.whole()
     for axis, length in enumerate(piece.steps[at].shape[:-1]):
-        count = max(1, length * SMALL // work_of(piece.program))
+        count = max(1, length * SMALL // piece.program.work)
         if count >= length:
             continue
         start = min(mismatch.worst.index[axis], length - count)

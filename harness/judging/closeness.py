@@ -87,7 +87,7 @@ def compared(
     reference, tree, record = Reference.find(call, arguments, [library] if library else ())
     outputs = paired(got, tree, record)
     format = kernel_format(outputs, record)
-    precision = Precision.of(format, settings.grade, settings.inside, settings.accuracy)
+    precision = Precision.under(settings, format)
     names = argument_names(call, len(arguments))
     return Comparison(record, outputs, precision, names, reference=reference, arguments=arguments)
 

@@ -10,7 +10,6 @@ from typing import Any
 from ..core.arrays import is_tensor, windows
 from ..core.errors import UsageError, require
 from ..core.program import Program
-from ..references.reference_ops import shapes_of
 from .comparison import Comparison
 from .pairing import Output
 
@@ -44,7 +43,7 @@ def of_gradients(forward: Comparison) -> Comparison:
     backward = replace(reference, call=tied).differentiated(len(arguments), by, parameters.find)
     # Some kernels work out their gradient in the memory of an argument or a cotangent.
     given = [x.detach().clone() if at in by else x for at, x in enumerate(arguments)]
-    given += [cotangents.get(at) for at in range(len(shapes_of(forward.record)))]
+    given += [cotangents.get(at) for at in range(len(forward.record.shapes))]
     if not by and reference.library != "torch":
         raise UsageError("grad=True, but no argument or parameter requires a gradient.")
     record = backward.record(given)[1]

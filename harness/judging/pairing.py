@@ -11,7 +11,6 @@ from ..core.errors import UsageError
 from ..core.naming import dtype_name
 from ..core.program import Kind, Opaque, Program, Step
 from ..recording.results import Tree, as_container
-from ..references.reference_ops import integers_among, shapes_of
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ def check_kinds(results: Mapping[int, Output], record: Program | Opaque) -> None
         raise AssertionError(
             "There is nothing to judge: got, or the reference's result, holds no array."
         )
-    shapes, integers = shapes_of(record), integers_among(record)
+    shapes, integers = record.shapes, record.are_integers
     for at, result in results.items():
         dtype, shape = dtype_name(result.value), tuple(result.value.shape)
         if not _format_of(dtype) and "int" not in dtype and dtype != "bool":

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ..core.errors import UsageError
-from ..core.program import Program, Step, plain_arithmetic
+from ..core.graphs import reached
+from ..core.program import Program, Step
 
 
 class Parameters:
@@ -60,9 +61,8 @@ class Parameters:
                 each for each in places[turn:] if _equal(self.weights[each], self.weights[at])
             ]
             if rivals[1:]:
-                with plain_arithmetic():
-                    (wanted,) = Program([true[at]]).run()
-                    misses = [float((ordered[x].to(wanted) - wanted).norm()) for x in rivals]
+                (wanted,) = Program([true[at]]).true
+                misses = [float((ordered[x].detach().to(wanted) - wanted).norm()) for x in rivals]
                 nearest = rivals[misses.index(min(misses))]
                 ordered[at], ordered[nearest] = ordered[nearest], ordered[at]
         return ordered
@@ -74,14 +74,13 @@ def _equal(x: torch.Tensor, weight: torch.Tensor) -> bool:
 
 def _behind(results: Sequence[Any], arguments: Sequence[Any]) -> list[torch.Tensor]:
     """The tensors that require a gradient behind these results, but not through the arguments."""
-    seen = {torch.autograd.graph.get_gradient_edge(each).node for each in arguments}
-    found, waiting = [], [each.grad_fn for each in results]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            found += [node.variable] if hasattr(node, "variable") else []
-            waiting += [each for each, _ in node.next_functions]
-    return found
+    ends = {None, *(torch.autograd.graph.get_gradient_edge(each).node for each in arguments)}
+
+    def earlier(node: Any) -> list[Any]:
+        return [] if node in ends else [each for each, _ in node.next_functions]
+
+    nodes = reached([each.grad_fn for each in results], earlier)
+    return [node.variable for node in nodes if node not in ends and hasattr(node, "variable")]
 
 
 def _names_of(weights: dict[int, torch.Tensor]) -> dict[int, set[str]]:

@@ -18,13 +18,13 @@ class Ancestry:
 
     @classmethod
     def of(cls, program: Program) -> "Ancestry":
-        ancestry = cls()
+        ancestry = cls(
+            computed=program.downstream(x for x in program.steps if x.kind not in EXACT_KINDS),
+            multiplied=program.downstream(x for x in program.steps if x.kind is Kind.PRODUCT),
+            decays=_decays(program),
+        )
         for step in program.steps:
             exact, operands = step.kind in EXACT_KINDS, step.operands
-            if not exact or not ancestry.computed.isdisjoint(operands):
-                ancestry.computed.add(step)
-            if step.kind is Kind.PRODUCT or not ancestry.multiplied.isdisjoint(operands):
-                ancestry.multiplied.add(step)
             if ancestry._is_a_mask(step):
                 ancestry.masks.add(step)
             keeps_values = exact or step.name in ("mul", "div", "cast")
@@ -32,7 +32,6 @@ class Ancestry:
                 ancestry.in_float8.add(step)
             if step.name == "softmax" or (keeps_values and ancestry.weights & set(operands)):
                 ancestry.weights.add(step)
-        ancestry.decays.update(_decays(program))
         return ancestry
 
     def _is_a_mask(self, step: Step) -> bool:

@@ -11,7 +11,7 @@ from ..core.records import REALISTIC
 from ..core.softmax_steps import peak
 from .rounding import FUNCTION_LOSS
 from .runs import lost
-from .scatter import MASKING, RandomRounding
+from .scatter import INFINITE, RandomRounding
 
 FLOAT32 = FORMATS["float32"]
 FEW_UNITS = 20  # bits of float32 that its arguments keep, so that each call rounds anew
@@ -63,7 +63,7 @@ class OpaqueNoise:
 
     def _rounding_of(self, x: Array, scatter: RandomRounding) -> Array:
         """As of x − max: a stable kernel's error does not grow with an offset of the whole row."""
-        sizes = np.where(np.abs(x) < MASKING, np.abs(x), 0)
+        sizes = np.where(np.abs(x) < INFINITE, np.abs(x), 0)
         spread = sizes
         if self._rounds and x.ndim:
             spread = np.minimum(sizes, np.nan_to_num(peak(x) + peak(-np.where(sizes, x, peak(x)))))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ..budgets.precision import FLOAT8_CHUNK, FLOAT8_SUM_UNIT
 from ..core.arrays import AnyArray, holds_floats, namespace, row_maxima, row_sums
 from ..core.dtypes import TF32, Format
-from ..core.program import EXACT_KINDS, Kind, Step
+from ..core.program import EXACT_KINDS, MASKING, Kind, Step
 from ..core.records import REALISTIC
 from .rounding import (
     ARITHMETIC_LOSS,
@@ -25,7 +25,6 @@ TIE_BREAK = 2.0**-45  # far below any rounding but float64's own
 # The error of a running float32 total shows beside a 16-bit rounding only past this many terms.
 LONG_FOR_16_BITS = 2**13
 CHUNK = 32  # terms in such a total, on average, in a chunk of 64 tokens
-MASKING = -1e4  # a score that is as low stands for a mask
 SHORT_PRODUCT = 32  # terms; up to here, a running total has no error worth finding
 SLOW = 2**18  # values in an operand, whose running totals the quick runs leave out
 # The share of operands that a run does not cut to float8. Beside one that underflows, another's

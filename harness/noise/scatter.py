@@ -15,7 +15,7 @@ from ..core.dtypes import Format
 TABLE = 2**17  # random errors that an array's are taken from, unless its rows are longer
 # Errors that are even within this many units have the same mean square as roundings to nearest.
 WIDTH = 0.74
-MASKING = 1e30  # a value this large stands for an infinity, and is not meant to be rounded
+INFINITE = 1e30  # a value this large stands for an infinity, and is not meant to be rounded
 FEW_BITS = 6
 SHORT_BITS = 16  # a value of so few bits is exact in every type that has them
 
@@ -57,7 +57,7 @@ def is_short(x: AnyArray, format: Format) -> AnyArray:
         return is_short(x.real, format) & is_short(x.imag, format)
     patterns, fraction_bits = _patterns(x)
     low_bits = (1 << fraction_bits + 1 - min(format.precision, SHORT_BITS)) - 1
-    return (patterns & low_bits == 0) | (abs(x) > MASKING)
+    return (patterns & low_bits == 0) | (abs(x) > INFINITE)
 
 
 class RandomRounding:

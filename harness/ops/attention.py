@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ..budgets import vocabulary as f
+from .. import formula as f
 from ..budgets.bounded import Bounded
 from ..budgets.precision import underflow_allowance
+from ..core.arrays import row_sums
 from ..core.dtypes import Array, Format, wide
 from ..core.errors import UsageError
 from ..inputs import attention_inputs
@@ -65,12 +66,10 @@ def _with_a_stored_output(y: Bounded, scores: Bounded, p: Bounded) -> Bounded:
     if not scores.tracked or precision.steps == precision.inputs:
         return y  # steps in the dtype have a budget for as much already
 
-    def in_the_gradient(g: Bounded) -> Bounded:
-        stored = 2 * precision.inputs.unit * y.size + underflow_allowance(precision.inputs)
-        moved = (g.size * stored).sum(axis=-1, keepdims=True) * (p.size + p.slack)
-        return y.arithmetic.exact(np.zeros(scores.shape)).allowing(moved)
-
-    return y.allowing(np.zeros(()), (scores, in_the_gradient))
+    stored = 2 * precision.inputs.unit * y.size + underflow_allowance(precision.inputs)
+    return y.allowing_in_the_gradient(
+        scores, lambda g: row_sums(g.size * stored) * (p.size + p.slack)
+    )
 
 
 def _attention(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..budgets import vocabulary as f
+from .. import formula as f
 from ..budgets.bounded import Bounded
 from ..budgets.family import negative_log_likelihood
 from ..budgets.reverse import gradient

@@ -9,9 +9,9 @@ import numpy as np
 from ..budgets.bounded import Arithmetic, Bounded
 from ..budgets.precision import Precision
 from ..budgets.reverse import gradient
-from ..budgets.vocabulary import tanh
 from ..core.dtypes import Array
 from ..core.program import Program
+from ..formula import tanh
 from ..inputs.case import Case
 from ..oracle.plain import Plain
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..budgets import vocabulary as f
+from .. import formula as f
 from ..budgets.bounded import Bounded
 from ..budgets.family import negative_log_likelihood
 from ..core.dtypes import Array, Format, wide
@@ -118,9 +118,7 @@ def soft_cross_entropy(x: Bounded, targets: Bounded) -> Bounded:
     # log(sum), and in its gradient by this share of p.
     missing = np.abs(1 - targets.size.sum(axis=-1))
     missing = np.where(missing < ROUNDED_DISTRIBUTION, 2 * missing, 0)
-
-    def in_the_gradient(g: Bounded) -> Bounded:
-        share = (missing * g.size)[:, None] * np.exp(log_p.value.rough)
-        return x.arithmetic.exact(np.zeros(x.shape)).allowing(share)
-
-    return loss.allowing(missing * -log_p.value.rough.max(axis=-1), (x, in_the_gradient))
+    loss = loss.allowing(missing * -log_p.value.rough.max(axis=-1))
+    return loss.allowing_in_the_gradient(
+        x, lambda g: (missing * g.size)[:, None] * np.exp(log_p.value.rough)
+    )

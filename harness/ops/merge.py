@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..budgets import vocabulary as f
+from .. import formula as f
 from ..budgets.bounded import Bounded
 from ..core.dtypes import Array, Format, wide
 from ..inputs.case import Case

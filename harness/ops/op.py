@@ -93,6 +93,12 @@ class Op:
         whole = self.rows_interact or bool(more) or axes[:1] != ("rows",)
         return whole or bool(self.forward and self.forward.pooled)
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it has our own formula, and so the parameters of ours."""
+        forward = self.forward or self
+        return forward.name in OPS and OPS[forward.name].expect is forward.expect
+
     @cached_property
     def logit_names(self) -> tuple[str, ...]:
         return tuple(name for name, role in self.roles.items() if isinstance(role, LogitRows))
@@ -124,16 +130,14 @@ class Op:
             for name, axes in self.returns.items()
             if cotangents and name not in self.integer_outputs
         }
+        returns = {f"d{name}": self.roles[name].names for name in self.gradient_inputs}
+        if len(returns) == 1 and "y" not in self.roles:
+            returns = {"y": returns.popitem()[1]}
         return replace(
             self,
             name=self.gradient_name or f"{self.name}_grad",
             roles={**self.roles, **added},
-            returns={
-                f"d{name}" if self.gradient_inputs[1:] or "y" in self.roles else "y": self.roles[
-                    name
-                ].names
-                for name in self.gradient_inputs
-            },
+            returns=returns,
             forward=self,
             effort=self.effort * (2 if cotangents else 1),
             integer_outputs=(),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..budgets import vocabulary as f
+from .. import formula as f
 from ..budgets.bounded import Bounded
 from ..core.dtypes import Levels
 from ..core.errors import UsageError, choose

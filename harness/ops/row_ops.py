@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..budgets import vocabulary as f
+from .. import formula as f
 from ..budgets.bounded import Bounded
 from ..core.dtypes import Array, Format, wide
 from ..inputs.case import Case
@@ -85,13 +85,12 @@ def weighted_logsumexp(x: Bounded, b: Bounded) -> Bounded:
     p = f.softmax(x)
     total = f.sum(b * p)
 
-    def in_the_gradient(g: Bounded) -> Bounded:
+    def underflows(g: Bounded) -> Array:
         """Of g, b·exp(x − max) and their unnormalised total, a kernel may join any two first."""
         weights = p.size / p.size.max(axis=-1, keepdims=True)
-        underflows = (g.size / total.size)[:, None] + b.size * weights
-        return x.arithmetic.exact(np.zeros(x.shape)).allowing(x.precision.floor * underflows)
+        return np.asarray(x.precision.floor * ((g.size / total.size)[:, None] + b.size * weights))
 
-    return (f.logsumexp(x) + f.log(total)).allowing(np.zeros(()), (x, in_the_gradient))
+    return (f.logsumexp(x) + f.log(total)).allowing_in_the_gradient(x, underflows)
 
 
 @op(x=LOGITS, returns="rows n", effort=6, longest=65537)

@@ -50,14 +50,8 @@ HARMLESS = {
     *("precision", "sharding", "out_sharding"),
 }
 INLINED = {
-    "jit",
-    "pjit",
-    "closed_call",
-    "core_call",
-    "remat2",
-    "checkpoint",
-    "custom_jvp_call",
-    "custom_vjp_call",
+    *("jit", "pjit", "closed_call", "core_call"),
+    *("remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"),
 }
 
 

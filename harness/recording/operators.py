@@ -56,6 +56,12 @@ def is_dense(x: torch.Tensor) -> bool:
     return x.layout == torch.strided and not (x.is_nested or x.is_quantized)
 
 
+def is_plain(x: torch.Tensor) -> bool:
+    """Whether its values lie in its own storage. A subclass that has its own operators' may not."""
+    wraps = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return is_dense(x) and not x.is_meta and not wraps
+
+
 @functools.cache
 def is_composite(operator: Any) -> bool:
     """As a rule autograd has taken these apart already, but not under inference mode."""

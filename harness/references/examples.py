@@ -1,6 +1,5 @@
 """The op that a reference and its example arguments define."""
 
-import inspect
 import itertools
 import math
 import re
@@ -11,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..core.arrays import as_array
-from ..core.dtypes import FORMATS, Array, Format, is_float, wide
+from ..core.dtypes import FORMATS, Array, Format, is_float, row_sizes, wide
 from ..core.errors import UsageError
 from ..core.layouts import CONTIGUOUS, layout_with
-from ..core.naming import Outline, dtype_name, literal
+from ..core.naming import Outline, dtype_name, literal, parameters_of
 from ..core.program import Kind, Program
 from ..core.signatures import Shape
 from ..inputs import example_inputs
@@ -24,7 +23,7 @@ from ..inputs.source import COSTLY, Source, within_roles
 from ..ops.op import Op
 from ..recording.results import keys_of
 from .reference import Reference, libraries
-from .reference_ops import Calling, Recorded, expectation, integers_among, shapes_of, work_of
+from .reference_ops import Calling, Recorded, expectation
 from .unused import unused_slots
 
 # Values in one step of the reference. Larger examples are searched in the kernel's own process.
@@ -37,20 +36,8 @@ WORK, FEWEST_SAMPLERS = 2**25, 24
 MANY_STEPS, STEP_WORK = 200, 2**10
 # A snippet and the code that calls a kernel have these names already.
 TAKEN = {
-    "f",
-    "g",
-    "np",
-    "torch",
-    "jax",
-    "kernel",
-    "native",
-    "out",
-    "moved",
-    "backward",
-    "sys",
-    "cast",
-    "floats",
-    "listed",
+    *("np", "torch", "jax", "sys"),
+    *("f", "g", "out", "kernel", "native", "moved", "backward", "cast", "floats", "listed"),
 }
 # A cotangent as large as those of the ops would overflow the gradient of a dense product.
 LARGEST_COTANGENT = 16.0
@@ -107,23 +94,16 @@ def layout_of(example: Any) -> str:
     """An example's own strides, unless its values overlap or lie in reverse."""
     if not hasattr(example, "stride") and not isinstance(example, np.ndarray):
         return CONTIGUOUS
-    array = as_array(example) if isinstance(example, np.ndarray) else None
-    strides = (
-        [each // array.itemsize for each in array.strides]
-        if array is not None
-        else example.stride()
-    )
-    return layout_with(tuple(example.shape), strides)
+    if isinstance(example, np.ndarray):
+        return layout_with(example.shape, [each // example.itemsize for each in example.strides])
+    return layout_with(tuple(example.shape), example.stride())
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:
     """The reference's own, where they can be used."""
     function = getattr(function, "func", function)
-    try:
-        declared = inspect.signature(getattr(function, "forward", function)).parameters.values()
-        names = [each.name for each in declared if each.kind < each.VAR_POSITIONAL]
-    except (TypeError, ValueError):
-        names = []
+    declared = parameters_of(getattr(function, "forward", function)) or []
+    names = [each.name for each in declared if each.kind < each.VAR_POSITIONAL]
     names += [f"arg{at}" for at in range(len(names), count)]
     return [f"{name}_" if name in TAKEN else name for name in names[:count]]
 
@@ -150,7 +130,7 @@ def example_op(
     reference.check_repeatable(arguments, record)
     steps = record.steps if isinstance(record, Program) else []
     computed = (x.shape for x in steps if x.varies and x.kind not in (Kind.GIVEN, Kind.VIEW))
-    if large := large or is_large([*computed, *shapes_of(record)]):
+    if large := large or is_large([*computed, *record.shapes]):
         arrays = {at: array_of(each, in_tiles=True) for at, each in given.items()}
     dtype = tested_dtype([*examples, *weights_of(call, examples)])
     lengths: dict[str, int] = {}
@@ -189,11 +169,11 @@ def example_op(
             layout=CONTIGUOUS if large else layout_of(examples[at]),
             unused=unused_slots(reference, arguments, at) if kind is Factor and not large else None,
         )
-    shapes = shapes_of(record)
+    shapes = record.shapes
     outputs = [f"out{at}" for at in range(len(shapes))] if shapes[1:] else ["out"]
     returns = {output: axes(output, shape) for output, shape in zip(outputs, shapes, strict=True)}
     wanted = [names[at] for at in arrays if getattr(examples[at], "requires_grad", False)]
-    work = work_of(record) + sum(sizes.values()) + STEP_WORK * max(0, len(steps) - MANY_STEPS)
+    work = record.work + sum(sizes.values()) + STEP_WORK * max(0, len(steps) - MANY_STEPS)
     turns = max(FEWEST_SAMPLERS, WORK // work)
     if is_task or (large and device in (None, "cpu")) or not floats:
         work += sum(step.size for step in steps if step.kind is Kind.GIVEN) // 4  # its weights
@@ -215,7 +195,7 @@ def example_op(
         ),
         lengths=lengths,
         literals={place: literal(value) for place, value in calling.constants.items()},
-        integer_outputs=tuple(itertools.compress(outputs, integers_among(record))),
+        integer_outputs=tuple(itertools.compress(outputs, record.are_integers)),
         result_keys=keys_of(tree),
     )
 
@@ -250,9 +230,8 @@ def _fitted(format: Format, case: Case, max_abs: float | None) -> Case:
     arrays = dict(case.arrays)
     for name, role in case.roles.items():
         if not isinstance(role, ExampleRole):  # a cotangent
-            values = wide(arrays[name])
-            largest = np.abs(values).max(-1, keepdims=True) if values.ndim > 1 else np.abs(values)
-            arrays[name] = format.round(values / np.maximum(largest / LARGEST_COTANGENT, 1))
+            excess = np.maximum(row_sizes(arrays[name]) / LARGEST_COTANGENT, 1)
+            arrays[name] = format.round(wide(arrays[name]) / excess)
         elif max_abs and role.free:
             arrays[name] = np.asarray(role.format(format).saturate(wide(arrays[name]), max_abs))
     return within_roles(format, case.with_arrays(**arrays))

@@ -15,6 +15,7 @@ from ..core.arrays import as_array
 from ..core.dtypes import Array, floats_as
 from ..core.errors import RefusedError, UsageError, describe
 from ..core.naming import dtype_name
+from ..core.nesting import leaves, with_leaves
 from ..core.program import Kind, Opaque, Program
 from ..implementations.adapters.inference import package_of, packages_used
 from ..recording.results import OpaqueError, Tree, flattened
@@ -84,12 +85,11 @@ class Reference:
             ) from error
 
     def _opaque(self, arguments: Sequence[Any], reason: str) -> tuple[Tree, Opaque]:
-        arrays: list[Array] = []
-        _with_arrays(arguments, lambda each: arrays.append(as_array(each)))
+        arrays = [as_array(each) for each in leaves(arguments) if dtype_name(each)]
 
         def called(given: Sequence[Array], dtype: str) -> tuple[Tree, list[Array]]:
             copies = (floats_as(each, dtype).copy() for each in given)
-            nested = _with_arrays(list(arguments), lambda each: next(copies))
+            nested = with_leaves(lambda x: next(copies) if dtype_name(x) else x, arguments)
             try:
                 with warnings.catch_warnings(action="ignore"):
                     if self.library == "numpy":
@@ -142,15 +142,6 @@ class Reference:
         )
 
 
-def _with_arrays(value: Any, change: Callable[[Any], Any]) -> Any:
-    """With each array changed, within lists, tuples and dictionaries too."""
-    if isinstance(value, dict):
-        return {key: _with_arrays(each, change) for key, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)([_with_arrays(each, change) for each in value])
-    return change(value) if dtype_name(value) else value
-
-
 def libraries(call: Callable[..., Any], arguments: Sequence[Any]) -> list[str]:
     """Those whose arrays the function may take, the likeliest first."""
     function = call
@@ -161,16 +152,13 @@ def libraries(call: Callable[..., Any], arguments: Sequence[Any]) -> list[str]:
     }
     given = {package_of(type(each)) for each in arguments if dtype_name(each)}
     on_numpy = bool(used & {"numpy", "scipy"})
+    on_numpy_alone = on_numpy and not (used | given) & {"torch", "jax", "softfuzz"}
     # Each library, with the evidence for it, the weightiest first.
     evidence = {
         "torch": ("torch" in used, "torch" in given, not on_numpy),
         "jax": ("jax" in used, "jax" in given, False),
         FORMULA: ("softfuzz" in used, "numpy" in given, True),
-        "numpy": (
-            on_numpy and not (used | given) & {"torch", "jax", "softfuzz"},
-            "numpy" in given,
-            False,
-        ),
+        "numpy": (on_numpy_alone, "numpy" in given, False),
     }
     present = (name for name in evidence if name in (FORMULA, "numpy") or sys.modules.get(name))
     ranked = sorted(present, key=evidence.__getitem__, reverse=True)

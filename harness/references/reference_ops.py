@@ -1,5 +1,6 @@
 """A reference in the place of an op's formula."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from ..budgets.bounded import Bounded
 from ..budgets.precision import Precision
 from ..core import program
 from ..core.arrays import as_array
-from ..core.dtypes import FORMATS, Array, Format, floats_as, is_float, wide
+from ..core.dtypes import FORMATS, Array, Format, floats_as, is_float, row_sizes
 from ..core.errors import RefusedError, UsageError, describe
 from ..core.program import Opaque, Program
 from ..core.records import REALISTIC_COTANGENT
@@ -62,7 +63,7 @@ class Recorded:
     def record(self, op: Op, precision: Precision, case: Case) -> Program | Opaque:
         record = self.unshaped(op, case)
         shapes = op.signature.shapes([each.shape for each in case.arguments])
-        _check_shapes(op, shapes_of(record), shapes)
+        _check_shapes(op, record.shapes, shapes)
         return _reshaped(record, shapes, self.calling.transposed)
 
     def unshaped(self, op: Op, case: Case) -> Program | Opaque:
@@ -118,23 +119,6 @@ def expectation(reference: Reference, calling: Calling) -> Expect:
     return Formula(outputs, ieee=True)
 
 
-def shapes_of(record: Program | Opaque) -> list[Shape]:
-    return [each.shape for each in (record.outputs if isinstance(record, Program) else record.true)]
-
-
-def integers_among(record: Program | Opaque) -> list[bool]:
-    if isinstance(record, Program):
-        return [not each.holds_floats for each in record.outputs]
-    return [each.dtype.kind in "iub" for each in record.true]
-
-
-def work_of(record: Program | Opaque) -> int:
-    """The values that its steps compute."""
-    if isinstance(record, Opaque):
-        return HEAVY * sum(np.size(each) for each in record.arguments)
-    return sum(step.size for step in record.steps if step.kind not in program.EXACT_KINDS)
-
-
 def _check_shapes(op: Op, found: Sequence[Shape], shapes: Sequence[Shape]) -> None:
     if list(map(math.prod, shapes)) != list(map(math.prod, found)):
         # Under --like, only the shrinker tries other shapes.
@@ -176,10 +160,8 @@ def with_reference(op: Op, call: Any, case: Case, transposed: bool, device: str 
             "that it takes with --n, or give examples with --like."
         ) from error.__cause__
     reference.check_repeatable(calling.arguments(case.arguments), record)
-    returns = _returns(
-        op, case, [shape[::-1] if transposed else shape for shape in shapes_of(record)]
-    )
-    effort = max(op.effort, work_of(record) // op.view.table(case).size)
+    returns = _returns(op, case, [shape[::-1] if transposed else shape for shape in record.shapes])
+    effort = max(op.effort, record.work // op.view.table(case).size)
     inputs = replace(op.inputs, fit=partial(_with_realistic_cotangents, op.inputs.fit))
     if effort > HEAVY:
         inputs = replace(inputs, longest=min(inputs.longest, LONGEST_IF_HEAVY))
@@ -189,9 +171,7 @@ def with_reference(op: Op, call: Any, case: Case, transposed: bool, device: str 
         op,
         expect=expectation(reference, calling),
         returns=returns,
-        integer_outputs=tuple(
-            name for name, whole in zip(returns, integers_among(record), strict=True) if whole
-        ),
+        integer_outputs=tuple(itertools.compress(returns, record.are_integers)),
         result_keys=keys_of(tree),
         inputs=inputs,
         effort=effort,
@@ -203,8 +183,7 @@ def with_reference(op: Op, call: Any, case: Case, transposed: bool, device: str 
 def _with_realistic_cotangents(fit: Fit, format: Format, case: Case, max_abs: float | None) -> Case:
     """An op's formula knows where larger ones overflow. A reference's noise does not."""
     for name in (name for name, role in case.roles.items() if isinstance(role, Cotangent)):
-        sizes = np.abs(wide(case[name])) / REALISTIC_COTANGENT
-        excess = sizes.max(axis=-1, keepdims=True) if sizes.ndim > 1 else sizes
+        excess = row_sizes(case[name]) / REALISTIC_COTANGENT
         case = case.with_arrays(**{name: scaled_down(format, case[name], excess)})
     return fit(format, case, max_abs)
 
@@ -234,8 +213,7 @@ def _rows_are_independent(op: Op, case: Case) -> bool:
         return False
 
     def true(rows: Case) -> Array:
-        record = op.expect.record(op, Precision.of(FORMATS["float64"]), rows)
-        return as_array((record.run() if isinstance(record, Program) else record.true)[0])
+        return as_array(op.expect.record(op, Precision.of(FORMATS["float64"]), rows).true[0])
 
     x = floats_as(case["x"], np.float64).copy()
     x[-1] += 1e12  # which a maximum over the whole batch would shift the others by

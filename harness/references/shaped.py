@@ -73,13 +73,8 @@ def _folds(op: Op, examples: Sequence[Any], axis: int) -> bool:
 
 
 def _moved(x: Any, source: int, destination: int) -> Any:
-    if isinstance(x, np.ndarray):
-        return np.moveaxis(x, source, destination)
-    return moves.moved(
-        x,
-        lambda array: np.moveaxis(array, source, destination),
-        lambda g: _moved(g, destination, source),
-    )
+    move: Any = np.moveaxis if isinstance(x, np.ndarray) else moves.moved_axis
+    return move(x, source, destination)
 
 
 def _broadcast(x: Any, shape: Shape) -> Any:

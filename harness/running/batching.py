@@ -1,5 +1,6 @@
 """A few independent rows of a cell's arguments, from which batches of any size can be made."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,10 +11,8 @@ from ..core.arrays import as_array
 from ..core.dtypes import Array
 from ..core.errors import UsageError
 from ..core.layouts import folded
-from ..core.program import Program, plain_arithmetic
 from ..core.signatures import LEADING
 from ..judging.mismatch import Mismatch
-from ..references.reference_ops import shapes_of
 from ..search.ordinary import ordinary_case
 from ..search.space import Space
 from .job import Plan
@@ -32,11 +31,21 @@ class Items:
 
     @property
     def count(self) -> int:
-        return next(len(x) for x, own in zip(self.arrays, self.batched, strict=True) if own)
+        return len(self.arrays[self.batched.index(True)])
 
     def taken(self, items: Sequence[int] | Array) -> "Items":
         pairs = zip(self.arrays, self.batched, strict=True)
         return Items([x[items] if own else x for x, own in pairs], self.batched)
+
+    @property
+    def sizes(self) -> list[int]:
+        """The values in each batched argument."""
+        return [x.size for x in itertools.compress(self.arrays, self.batched)]
+
+    def described(self, names: Sequence[str], repeats: int = 1) -> dict[str, str]:
+        over = f", {repeats:,} times over" if repeats > 1 else ""
+        each = zip(names, self.arrays, self.batched, strict=True)
+        return {name: f"values of shape {x.shape}{over if own else ''}" for name, x, own in each}
 
 
 def independent_items(plan: Plan, space: Space, n: int, most: int = ITEMS) -> Items | None:
@@ -80,10 +89,9 @@ def _of_examples(plan: Plan, space: Space, most: int) -> Items | None:
 def _are_independent(plan: Plan, items: Items) -> bool:
     def true(some: Items) -> list[Array]:
         record = record_of(plan.op, Precision.of(plan.spec.format), some.arrays)
-        if any(shape[:1] != (some.count,) for shape in shapes_of(record)):
+        if any(shape[:1] != (some.count,) for shape in record.shapes):
             raise UsageError(DEPENDENT)
-        with plain_arithmetic():
-            return list(map(as_array, record.run() if isinstance(record, Program) else record.true))
+        return list(map(as_array, record.true))
 
     last = items.count - 1
     try:
@@ -93,19 +101,17 @@ def _are_independent(plan: Plan, items: Items) -> bool:
         return False
 
 
-def first_mismatch(plan: Plan, items: Items, results: Sequence[Array]) -> Mismatch | None:
+def first_mismatch(
+    plan: Plan, arrays: Sequence[Array], results: Sequence[Array]
+) -> Mismatch | None:
     """Of the first output that is wrong, if any is."""
-    arrays, shape = items.arrays, plan.op.shape
+    shape, axis = plan.op.shape, plan.spec.settings.axis
+
+    def table(x: Array) -> Array:
+        has_rows = x.ndim == len(shape) and x.shape[axis] > 1
+        return np.moveaxis(x, axis, -1).reshape(-1, shape[axis]) if has_rows else x.ravel()
+
     if shape:  # the op's formula takes tables
-        axis = plan.spec.settings.axis
-        arrays, results = (
-            [
-                np.moveaxis(x, axis, -1).reshape(-1, shape[axis])
-                if x.ndim == len(shape) and x.shape[axis] > 1
-                else x.ravel()
-                for x in each
-            ]
-            for each in (arrays, results)
-        )
+        arrays, results = list(map(table, arrays)), list(map(table, results))
     mismatches = comparison_of(plan, arrays, results).mismatches().values()
     return next((each for each in mismatches if each.failed), None)

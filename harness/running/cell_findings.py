@@ -44,10 +44,7 @@ def findings_of(hunt: Hunt, gated: Gated, proof: Failure | None) -> list[Finding
         new = explain(hunt.tester, distinct, gated.may_be_known)
         add([pair for pair in new if (pair[0].kind, pair[0].cause) not in grown_faults], "new")
     if proof and all(each.status == "known" for each in findings):
-        judge = replace(hunt.tester.judge, inside=proof.inside)
-        tester = (
-            Tester(hunt.tester.runner, hunt.tester.space, judge) if proof.inside else hunt.tester
-        )
+        tester = hunt.tester.unwatched(inside=proof.inside) if proof.inside else hunt.tester
         # Where no known fault is left to be confused with, it may be shrunk freely.
         free = explain(tester, [proof])[:1] if proof.inside or not gated.recalled.failing else []
         add(free or [as_it_was(tester, proof)], "new", proof.change, tester)

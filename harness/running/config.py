@@ -94,15 +94,11 @@ def _table(value: Any, what: str) -> dict[str, Any]:
 
 def _keys(table: Any, known: tuple[str, ...]) -> dict[str, Any]:
     """Keys are spelled as options are, or with underscores."""
-    spellings = [key.replace("_", "-") for key in known]
-    return {
-        choose("[tool.softfuzz] key", _PLURALS.get(key, key.replace("_", "-")), spellings).replace(
-            "-", "_"
-        ): value
-        for key, value in _table(
-            table, "[tool.softfuzz], and each target that is no string,"
-        ).items()
-    }
+    spellings, keys = [key.replace("_", "-") for key in known], {}
+    for key, value in _table(table, "[tool.softfuzz], and each target that is no string,").items():
+        spelled = choose("[tool.softfuzz] key", _PLURALS.get(key, key.replace("_", "-")), spellings)
+        keys[spelled.replace("-", "_")] = value
+    return keys
 
 
 def _target(entry: Any) -> dict[str, Any]:

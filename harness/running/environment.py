@@ -5,22 +5,21 @@ import functools
 import os
 import platform
 import re
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
 from .. import __version__
+from ..core.records import Cell, Run
 
 _PACKAGES = (
-    "numpy",
-    "mpmath",
-    "hypothesis",
-    "ml_dtypes",
-    "scipy",
-    "torch",
-    "jax",
-    "onnxruntime",
-    "triton",
+    *("numpy", "mpmath", "hypothesis", "ml_dtypes"),
+    *("scipy", "torch", "jax", "onnxruntime", "triton"),
 )
+
+
+def run_of(cells: Iterable[Cell]) -> Run:
+    return Run(versions(), hardware(), tuple(cells))
 
 
 @functools.cache

@@ -2,24 +2,24 @@
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from ..core.arrays import as_array
 from ..core.dtypes import Array, bits
-from ..core.records import Finding, Stored
+from ..core.records import Finding
 from ..implementations.kernel import LocalKernel, Outcome
 from ..reports.causes import remedy
-from ..reports.snippets import with_snippet
 from ..search.tester import Tester
 from .batching import DEPENDENT, ITEMS, Items, first_mismatch, independent_items
 from .job import Plan
-from .stages import StageResult
+from .stages import StageResult, finding_on
 
 LENGTHS = (127, 1024, 32000)  # of rows, by which a kernel may choose how to split them
 MANY_ITEMS = 31  # since another order of a sum often gives the same bits
 TALLEST, MOST_VALUES = 2**11 + 1, 2**25  # in a batch
+INDIFFERENT = "Neither its place nor its neighbours matter."
 _SNIPPET = """\
 def kernel(*arrays, on_arrays=kernel):  # the most by which item {item} differs in a batch of {size}
     def first_result(items):
@@ -54,8 +54,7 @@ def invariant(plan: Plan, tester: Tester, saved: Finding | None = None) -> Stage
             if space.op.forward:  # its forward op has answered for it
                 return StageResult(notes=(f"its invariance was not tried, as {DEPENDENT}",))
             return StageResult(doubt=f"--invariant can't be tested, as {DEPENDENT}")
-        each = sum(x[0].size for x, own in zip(items.arrays, items.batched, strict=True) if own)
-        work = max(each, space.op.inputs.cost // min(items.count, ITEMS))
+        work = max(sum(items.sizes) // items.count, space.op.inputs.cost // min(items.count, ITEMS))
         most = min(
             space.rows.most, TALLEST, max(9, MOST_VALUES // work // (32 if space.quick else 1))
         )
@@ -126,7 +125,8 @@ def _first_operator(kernel: LocalKernel, items: Items, order: Array, place: int)
     if not found:
         return "", ""
     name, origin = found
-    return f"`{origin.expression}`, in its {name}" if origin.expression else name, origin.place
+    words = f"`{origin.expression}`, in its {name}" if origin.expression else name
+    return f"{words} ({origin.place})", origin.place
 
 
 def _finding(plan: Plan, tester: Tester, items: Items, found: Difference) -> Finding:
@@ -135,31 +135,26 @@ def _finding(plan: Plan, tester: Tester, items: Items, found: Difference) -> Fin
     wrong = [
         path
         for path, results in (("alone", found.alone), ("in the batch", found.together))
-        if first_mismatch(plan, one, results)
+        if first_mismatch(plan, one.arrays, results)
     ]
+    circumstances = " and ".join(found.circumstances)
     sentences = [
-        f"They also depend on {' and '.join(found.circumstances)}."
-        if found.circumstances
-        else "Neither its place nor its neighbours matter.",
+        f"They also depend on {circumstances}." if circumstances else INDIFFERENT,
         f"It is wrong {' and '.join(wrong)}." if wrong else "Both results are sound.",
-        f"The first operator to differ is {found.operator} ({found.line})." * bool(found.operator),
     ]
-    finding = Finding.blank(
-        plan.spec.op, plan.spec.dtype, "ordinary", tuple(map(Stored.of, items.arrays))
-    )
-    finding = replace(
-        finding,
-        kind="inaccurate",
-        cause="batch-dependence",
-        symptom=f"a row's bits in a batch of {found.size} are not what they are alone",
-        mistake=" ".join(filter(None, sentences)),
-        remedy=remedy("batch-dependence"),
-        shown={
-            name: f"values of shape {x.shape}" for name, x in zip(names, items.arrays, strict=True)
-        },
-        line=found.line,
-    )
+    if found.operator:
+        sentences.append(f"The first operator to differ is {found.operator}.")
     wrapper = _SNIPPET.format(
         item=item, size=found.size, place=found.place, count=items.count, batched=items.batched
     )
-    return with_snippet(finding, plan.op.signature, f"{tester.kernel.traits.source}\n{wrapper}", "")
+    return finding_on(
+        *(items.arrays, plan, tester, wrapper),
+        kind="inaccurate",
+        cause="batch-dependence",
+        symptom=f"a row's bits in a batch of {found.size} are not what they are alone",
+        mistake=" ".join(sentences),
+        remedy=remedy("batch-dependence"),
+        shown=items.described(names),
+        origin="ordinary",
+        line=found.line,
+    )

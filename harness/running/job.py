@@ -1,33 +1,23 @@
 """A target with its settings, and the cells that it stands for."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..core.errors import UsageError, choose
-from ..core.naming import Named
+from ..core.naming import Named, target_of
 from ..core.records import Cell, Known
 from ..core.settings import Settings, flag
 from ..implementations.builtin import BUILTINS
 from ..implementations.kernel import Spec, Target
-from ..implementations.loading import declares_dtypes, is_native, target_of
+from ..implementations.loading import is_native, is_python
 from ..ops.op import Op
-from .resolving import resolve, settled, with_itself_as_reference
+from .resolving import ops_for, settled, with_itself_as_reference
 
 # Settings that make a target a different kernel, or judge it differently.
 VARIANTS = (
-    "grade",
-    "axis",
-    "causal",
-    "device",
-    "cflags",
-    "params",
-    "inside",
-    "accuracy",
-    "reference",
-    "like",
-    "task",
-    "call",
+    *("grade", "axis", "causal", "device", "cflags", "params", "inside", "accuracy"),
+    *("reference", "like", "task", "call"),
 )
 
 
@@ -67,39 +57,26 @@ def check_options_are_used(jobs: Sequence[Job]) -> None:
             raise UsageError(
                 "--reference with --like says all that is computed, so --op cannot apply."
             )
-    for name, (takes, what) in _FOR_SOME_TARGETS.items():
+    for name, (_, what) in _takers(jobs[0]).items():
         given = [job for job in jobs if job.settings.flags([name])]
-        if given and not any(takes(job) for job in given):
+        if given and not any(_takers(job)[name][0] for job in given):
             raise UsageError(f"{flag(name)} applies to {what}, which {given[0].name} is not.")
 
 
-def _is_python(job: Job) -> bool:
-    return not isinstance(job.target, str) or (
-        ":" in job.target and not declares_dtypes(job.target)
-    )
-
-
-_FOR_SOME_TARGETS: dict[str, tuple[Callable[[Job], bool], str]] = {
-    "call": (lambda job: is_native(job.target), "C or C++ code"),
-    "cflags": (lambda job: is_native(job.target), "C or C++ code"),
-    "framework": (
-        lambda job: _is_python(job) or job.target == job.settings.framework,
-        "a Python function",
-    ),
-    "rowwise": (lambda job: _is_python(job) or is_native(job.target), "a function"),
-    "device": (
-        lambda job: (
-            job.settings.device == "cpu"
-            or not (is_native(job.target) or job.target in ("scipy", *BUILTINS))
+def _takers(job: Job) -> dict[str, tuple[bool, str]]:
+    """For each option of some kinds of target: whether this one takes it, and which do."""
+    target, settings = job.target, job.settings
+    on_the_cpu_only = is_native(target) or target in ("scipy", *BUILTINS)
+    return {
+        "call": (is_native(target), "C or C++ code"),
+        "cflags": (is_native(target), "C or C++ code"),
+        "framework": (is_python(target) or target == settings.framework, "a Python function"),
+        "rowwise": (is_python(target) or is_native(target), "a function"),
+        "device": (
+            settings.device == "cpu" or not on_the_cpu_only,
+            "a PyTorch, JAX or ONNX target",
         ),
-        "a PyTorch, JAX or ONNX target",
-    ),
-}
-
-
-def ops_for(settings: Settings) -> dict[str, Op]:
-    """What these settings ask to be checked, by name."""
-    return resolve(settings)
+    }
 
 
 def baseline_name(name: str, settings: Settings) -> str:

@@ -7,7 +7,8 @@ from types import FunctionType
 from ..core.naming import target_of
 from ..core.settings import CHECK_DTYPES, Settings
 from ..implementations.kernel import Target
-from .job import Job, Plan, ops_for
+from .job import Job, Plan
+from .resolving import ops_for
 
 
 class Names:

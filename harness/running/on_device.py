@@ -1,5 +1,7 @@
 """Draw, call and judge large arguments in the kernel's own process, and on its device."""
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from ..budgets.precision import Precision
-from ..core import cutting
-from ..core.arrays import AnyArray, as_array, as_tensor, beside, is_on_host, is_tensor, namespace
+from ..core.arrays import AnyArray, as_array, as_tensor, beside, is_tensor, namespace
 from ..core.dtypes import Array
-from ..core.errors import UsageError
+from ..core.errors import UsageError, describe
 from ..core.naming import dtype_name
-from ..core.program import Opaque, Program, plain_arithmetic
+from ..core.program import Opaque, Program
 from ..diagnosis.memory import cause_in_memory
 from ..implementations.kernel import LocalKernel, Outcome
 from ..inputs.case import Case
@@ -22,18 +23,15 @@ from ..judging.comparison import Comparison
 from ..judging.mismatch import Mismatch
 from ..judging.noise_test import ONE_TEST, SCREENING
 from ..judging.pairing import Output, check_kinds
-from ..noise.pieces import Piece
+from ..judging.sampling import sample
 from ..ops.op import Op
 from ..recording.results import OpaqueError
 from ..references.examples import tile_shape
 from ..references.reference import Reference
-from ..references.reference_ops import Recorded, shapes_of, work_of
+from ..references.reference_ops import Recorded
 from .job import Plan
 
-# The values that the reference may compute for one input. Past that, some rows stand for all.
-MOST_ON_A_CPU, MOST_ON_A_GPU = 2**25, 2**33
 SMALL_SAMPLE = 2**18
-FEWEST_POSITIONS = 3  # along an axis: the first, the last, and one between
 SCHEDULE = replace(
     SCREENING, runs=ONE_TEST.runs, gives_up_from=ONE_TEST.gives_up_from, settles_at=1
 )
@@ -50,6 +48,17 @@ class Summary:
     mismatch: Mismatch | None = None  # of the first output that failed
     cause: Mapping[str, Any] | None = None  # a finding's fields
     blindness: str = ""
+
+    def as_a_finding(self) -> dict[str, Any]:
+        assert self.mismatch
+        worst, failure = self.mismatch.worst, " ".join(self.mismatch.failure().split())
+        return {
+            "kind": "inaccurate" if math.isfinite(worst.got) else "nonfinite",
+            "symptom": f"at its own shape, {failure.rstrip('.')}",
+            **{"got": worst.got, "expected": worst.true, "allowed": worst.allowed},
+            **dict.fromkeys(("budget_used", "worst_budget_used"), self.mismatch.used),
+            **(self.cause or {}),
+        }
 
 
 def repeated(tile: AnyArray, shape: Sequence[int]) -> AnyArray:
@@ -78,13 +87,9 @@ def _arguments(kernel: LocalKernel, op: Op, tiles: Tiles, own_batch: bool) -> li
             x = np.array(x, dtype)
         arrays.append(x)
     if op.signature.cotangents:
-        shapes = shapes_of(record_of(forward, Precision.of(kernel.spec.format), arrays))
-        floats = (
-            x
-            for x, name in zip(shapes, forward.returns, strict=True)
-            if name not in forward.integer_outputs
-        )
-        for shape in floats:
+        record = record_of(forward, Precision.of(kernel.spec.format), arrays)
+        floats = (not is_integer for is_integer in record.are_integers)
+        for shape in itertools.compress(record.shapes, floats):
             tile = np.random.default_rng(0).standard_normal(tile_shape(shape))
             arrays.append(repeated(beside(arrays[0], kernel.spec.format.round(tile)), shape))
     return arrays
@@ -102,10 +107,9 @@ def comparison_of(
     plan: Plan, arrays: Sequence[AnyArray], results: Sequence[AnyArray]
 ) -> Comparison:
     """Raises AssertionError if the results are not of the reference's shapes and kinds."""
-    op, settings = plan.op, plan.spec.settings
-    precision = Precision.of(plan.spec.format, settings.grade, settings.inside, settings.accuracy)
+    op, precision = plan.op, Precision.under(plan.spec.settings, plan.spec.format)
     record, outputs = record_of(op, precision, arrays), {}
-    for at, (name, y, shape) in enumerate(zip(op.returns, results, shapes_of(record), strict=True)):
+    for at, (name, y, shape) in enumerate(zip(op.returns, results, record.shapes, strict=True)):
         kept_an_axis = tuple(y.shape) == (*shape, 1)
         outputs[at] = Output(name, y.reshape(shape) if kept_an_axis else y)
     check_kinds(outputs, record)
@@ -119,7 +123,7 @@ def call(kernel: LocalKernel, tiles: Tiles, own_batch: bool) -> Outcome:
     try:
         arrays = _arguments(kernel, op, tiles, own_batch)
     except (RuntimeError, MemoryError) as error:
-        return Outcome(failure="exception", message=f"{type(error).__name__}: {error}")
+        return Outcome(failure="exception", message=describe(error))
     sums = list(map(_checksum, arrays))
     results, outcome = kernel.on_its_own_arrays(arrays)
     mutated = tuple(x for x, a, s in zip(op.roles, arrays, sums, strict=True) if _checksum(a) != s)
@@ -142,8 +146,7 @@ def judge(kernel: LocalKernel, seed: int) -> Summary | Outcome:
         comparison = comparison_of(Plan("", kernel.spec), arrays, results)
     except AssertionError as error:
         return Outcome(failure="wrong-output", message=str(error), misshapen=True)
-    most = MOST_ON_A_CPU if all(map(is_on_host, results)) else MOST_ON_A_GPU
-    part = sample(comparison, seed, most) if isinstance(comparison.record, Program) else None
+    part = sample(comparison, seed) if isinstance(comparison.record, Program) else None
     mismatches = comparison.mismatches(part)
     failed = next((each for each in mismatches.values() if each.failed), None)
 
@@ -161,31 +164,6 @@ def judge(kernel: LocalKernel, seed: int) -> Summary | Outcome:
         (cause or cause_of(comparison, mismatches)) if failed else None,
         blindness(list(mismatches.values())),
     )
-
-
-def sample(comparison: Comparison, seed: int, most: int) -> Piece:
-    """Rows from each leading axis in turn, the first and the last among them, and one with NaN."""
-    piece, rng = comparison.whole(), np.random.default_rng(seed)
-    values = [comparison.outputs[at].value for at in piece.steps]
-    shapes = [step.shape for step in piece.steps.values()]
-    for axis in range(max(1, min(map(len, shapes)) - 1) if all(shapes) else 0):
-        length, work = shapes[0][axis], work_of(piece.program)
-        count = max(FEWEST_POSITIONS, length * most // max(work, 1))
-        if count >= length or any(shape[axis] != length for shape in shapes):
-            continue
-        chosen = {0, length - 1, *rng.choice(length, count - 2, replace=False).tolist()}
-        positions = tuple(sorted(chosen | set(_spoilt(values[0], axis))))
-        smaller = piece.cut([cutting.along(x.shape, axis, positions) for x in piece.steps.values()])
-        piece = smaller if work_of(smaller.program) < 0.9 * work else piece
-    return piece
-
-
-def _spoilt(x: AnyArray, axis: int) -> list[int]:
-    """The first position along the axis that has NaN."""
-    others = tuple(at for at in range(x.ndim) if at != axis)
-    with plain_arithmetic():
-        largest = as_array(namespace(x).max(x, axis=others) if others else x)
-    return [int(at) for at in np.flatnonzero(largest != largest)[:1]]
 
 
 def results_for(kernel: LocalKernel, arrays: Sequence[Array]) -> list[Array] | Outcome:

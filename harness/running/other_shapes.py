@@ -9,11 +9,12 @@ from ..core.errors import UsageError
 from ..core.records import Finding
 from ..implementations.kernel import Outcome
 from ..inputs.case import Case
+from ..reports.text import counted
 from ..search.ordinary import ordinary_case
 from ..search.tester import Tester
 from ..shrinking.shapes import cut
 from . import on_device
-from .batching import Items, first_mismatch
+from .batching import first_mismatch
 from .job import Plan
 from .stages import StageResult
 
@@ -33,9 +34,7 @@ def at_other_shapes(plan: Plan, tester: Tester, saved: Finding | None = None) ->
             results = tester.kernel.run(on_device.results_for, arrays)
             if isinstance(results, Outcome) and results.failure == "exception":
                 continue
-            is_wrong = isinstance(results, Outcome) or first_mismatch(
-                plan, Items(arrays, ()), results
-            )
+            is_wrong = isinstance(results, Outcome) or first_mismatch(plan, arrays, results)
         except (UsageError, ValueError):
             continue
         except AssertionError:  # its results have other shapes than the reference's
@@ -43,13 +42,11 @@ def at_other_shapes(plan: Plan, tester: Tester, saved: Finding | None = None) ->
         if is_wrong:
             wrong.append(" and ".join(dict.fromkeys(str(each.shape) for each in arrays)))
         right += not is_wrong
-    text = (
-        f"wrong at {', '.join(wrong)}"
-        if wrong
-        else f"right at {right} other{'s' * (right > 1)}" * bool(right)
-    )
+    if not wrong and not right:
+        return StageResult()
+    text = f"wrong at {', '.join(wrong)}" if wrong else f"right at {counted(right, 'other')}"
     whose = "task's" if plan.spec.settings.task else "examples'"
-    return StageResult(notes=(f"beyond the {whose} shapes: {text}",) * bool(text))
+    return StageResult(notes=(f"beyond the {whose} shapes: {text}",))
 
 
 def _shorter(case: Case) -> Iterator[list[np.ndarray]]:

@@ -2,20 +2,19 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
 from ..core.arrays import as_array, namespace
 from ..core.dtypes import Array
-from ..core.records import Finding, Stored
+from ..core.records import Finding
 from ..implementations.builtin import BUILTINS
 from ..implementations.kernel import LocalKernel, Outcome, Tiling
 from ..reports.causes import remedy
-from ..reports.snippets import with_snippet
 from ..search.hunt import OUT_OF_MEMORY
 from ..search.tester import Tester
 from .batching import DEPENDENT, Items, first_mismatch, independent_items
 from .job import Plan
-from .stages import StageResult
+from .stages import StageResult, finding_on
 
 WRAP = 2**31
 LENGTH = 4099  # of its rows
@@ -57,19 +56,17 @@ def _tried(plan: Plan, tester: Tester, asked: bool) -> StageResult:
             return StageResult(notes=(f"{NOT_TRIED}, which it refuses with {found.message}",))
         return StageResult(_finding(plan, tester, items, found.as_a_finding()))
     first, *extremes = found
-    mismatches = (first_mismatch(plan, items, results) for results in extremes)
+    mismatches = (first_mismatch(plan, items.arrays, results) for results in extremes)
     if not (mismatch := next(filter(None, mismatches), None)):
         return StageResult()
     symptom = f"in some tile, {mismatch.failure().splitlines()[0].rstrip('.')}"
     fields = {"kind": "inaccurate", "symptom": symptom, "budget_used": mismatch.used}
-    return StageResult(
-        _finding(plan, tester, items, fields, first_mismatch(plan, items, first) is None)
-    )
+    first_is_right = first_mismatch(plan, items.arrays, first) is None
+    return StageResult(_finding(plan, tester, items, fields, first_is_right))
 
 
 def _tiles_for(items: Items, results: Sequence[Array], wrap: int) -> int:
-    batched = (x for x, own in zip(items.arrays, items.batched, strict=True) if own)
-    return wrap // max(x.size for x in (*batched, *results)) + 2
+    return wrap // max([*items.sizes, *(y.size for y in results)]) + 2
 
 
 def _in_tiles(
@@ -95,19 +92,12 @@ def _in_tiles(
 
 
 def _finding(
-    plan: Plan, tester: Tester, items: Items, fields: dict[str, object], first_is_right: bool = True
+    plan: Plan, tester: Tester, items: Items, fields: dict[str, Any], first_is_right: bool = True
 ) -> Finding:
-    count, names = _tiles_for(items, [], WRAP), plan.op.signature.arguments
-    shown = {
-        name: f"random values of shape {x.shape}" + f", {count:,} times over" * own
-        for name, x, own in zip(names, items.arrays, items.batched, strict=True)
-    }
-    finding = Finding.blank(
-        plan.spec.op, plan.spec.dtype, "ordinary", tuple(map(Stored.of, items.arrays))
-    )
-    finding = replace(finding, **fields, shown=shown)  # type: ignore[arg-type]
-    finding = replace(finding, symptom=f"past 2^31 values, {finding.symptom}")
+    count = _tiles_for(items, [], WRAP)
+    fields["symptom"] = f"past 2^31 values, {fields['symptom']}"
     if first_is_right:
-        finding = replace(finding, cause="index-overflow", remedy=remedy("index-overflow"))
-    tiling = _SNIPPET.format(count=count, batched=items.batched, items=items.count)
-    return with_snippet(finding, plan.op.signature, f"{tester.kernel.traits.source}\n{tiling}", "")
+        fields |= {"cause": "index-overflow", "remedy": remedy("index-overflow")}
+    shown = items.described(plan.op.signature.arguments, count)
+    wrapper = _SNIPPET.format(count=count, batched=items.batched, items=items.count)
+    return finding_on(items.arrays, plan, tester, wrapper, shown=shown, origin="ordinary", **fields)

@@ -9,20 +9,19 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.naming import is_outline, is_unnamed
-from ..core.records import Finding, Statistics, Stored
+from ..core.records import Finding, Statistics
 from ..implementations.kernel import Outcome
 from ..implementations.loading import import_line
 from ..inputs.case import Case
 from ..inputs.draw import Draw
 from ..reports.array_text import array_text
-from ..reports.snippets import with_snippet
 from ..search.hunt import OUT_OF_MEMORY
 from ..search.tester import Tester
 from ..search.trial import Failure
 from . import on_device
 from .job import Plan
 from .on_device import Summary, Tiles
-from .stages import StageResult
+from .stages import StageResult, finding_on
 
 EXAMPLE = "example"
 MEMORY_SHARE = 0.85  # of the machine's, that one call may need
@@ -50,12 +49,10 @@ def at_own_size(plan: Plan, tester: Tester, saved: Finding | None = None) -> Sta
         names = arrays if is_outline(plan.spec.settings.like or "") else saved.tiled
         return _tried(plan, tester, [(saved.origin, {x: arrays[x] for x in names})], own_batch=True)
     own = [(EXAMPLE, dict[str, np.ndarray]())]
+    if not source.is_large and not source.own_batch:
+        return StageResult()
     if not source.is_large:
-        return (
-            replace(_tried(plan, tester, own, own_batch=True), statistics=None)
-            if source.own_batch
-            else StageResult()
-        )
+        return replace(_tried(plan, tester, own, own_batch=True), statistics=None)
     searched = _tried(plan, tester, _inputs(plan), own_batch=False)
     if not source.own_batch:
         return searched
@@ -68,19 +65,16 @@ def on_plain_pytorch(plan: Plan, tester: Tester, saved: Finding | None = None) -
     """A solution that falls back to PyTorch passes too, and an agent has to be told."""
     if not plan.spec.settings.task or plan.op.forward:
         return StageResult()
-    is_plain = tester.kernel.run(on_device.is_plain_pytorch, calls=math.inf) is True
-    return StageResult(notes=("the solution ran only PyTorch's own operators",) * is_plain)
+    if tester.kernel.run(on_device.is_plain_pytorch, calls=math.inf) is not True:
+        return StageResult()
+    return StageResult(notes=("the solution ran only PyTorch's own operators",))
 
 
 def still_fails(plan: Plan, tester: Tester, failures: Iterable[Failure]) -> StageResult:
     """A failure of a shorter batch counts only if its rows, repeated, fail at the task's own."""
     best = sorted(failures, key=lambda each: each.rank)
     names = (plan.op.forward or plan.op).roles
-    whole = (
-        x
-        for x in best
-        if all(x.case.sizes[a] == n for a, n in plan.op.lengths.items() if a in x.case.sizes)
-    )
+    whole = (x for x in best if x.case.sizes.items() <= plan.op.lengths.items())
     failed = [(x.origin, {name: x.case[name] for name in names}) for x in whole]
     usual = itertools.islice(_inputs(plan), MOST_TRIED_AGAIN)
     inputs = itertools.chain(failed[:MOST_TRIED_AGAIN], usual)
@@ -103,11 +97,9 @@ def _tried(
 ) -> StageResult:
     """Up to the first that fails."""
     settings, batch = plan.spec.settings, plan.op.inputs.own_batch if own_batch else None
-    advice = (
-        f"Cut its batch with --max-rows {max(1, batch.items // 8)}"
-        if batch
-        else "Use smaller examples"
-    )
+    advice = "Use smaller examples"
+    if batch:
+        advice = f"Cut its batch with --max-rows {max(1, batch.items // 8)}"
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * MEMORY_SHARE
     too_large = StageResult(
         doubt=f"a call at its own shape needs more memory than there is. {advice}"
@@ -132,47 +124,20 @@ def _tried(
             statistics, elements=statistics.elements + found.judged, budget_used=used
         )
         blindness.append(found.blindness)
-    return StageResult(doubt=blindness[0] * all(blindness), statistics=statistics)
+    return StageResult(doubt=blindness[0] if all(blindness) else "", statistics=statistics)
 
 
 def _finding(
     plan: Plan, tester: Tester, origin: str, tiles: Tiles, found: Summary | Outcome
 ) -> Finding:
-    op = plan.op.forward or plan.op
-    arrays = {
-        name: tiles.get(name, role.plain(plan.spec.format, np.zeros(0)))
-        for name, role in op.roles.items()
-    }
-    shown = {
-        name: f"{array_text(tiles[name])}, repeated" if name in tiles else "as in the examples"
-        for name in op.roles
-    }
-    finding = Finding.blank(
-        plan.spec.op, plan.spec.dtype, origin, tuple(map(Stored.of, arrays.values()))
-    )
-    finding = replace(finding, shown=shown, tiled=tuple(tiles))
-    if isinstance(found, Outcome):
-        finding = replace(finding, **found.as_a_finding())
-    else:
-        assert found.mismatch
-        worst, used = found.mismatch.worst, found.mismatch.used
-        finding = replace(
-            finding,
-            kind="inaccurate" if math.isfinite(worst.got) else "nonfinite",
-            symptom="at its own shape, " + " ".join(found.mismatch.failure().split()).rstrip("."),
-            got=worst.got,
-            expected=worst.true,
-            allowed=worst.allowed,
-            budget_used=used,
-            worst_budget_used=used,
-            **found.cause or {},
-        )
-    if plan.op.forward:  # its cotangents are drawn in the kernel's process
-        return finding
-    source = (
-        f"{tester.kernel.traits.source}\n{_snippet(plan, [name in tiles for name in op.roles])}"
-    )
-    return with_snippet(finding, op.signature, source, "")
+    roles, format = (plan.op.forward or plan.op).roles, plan.spec.format
+    arrays = [tiles.get(name, role.plain(format, np.zeros(0))) for name, role in roles.items()]
+    shown = dict.fromkeys(roles, "as in the examples")
+    shown |= {name: f"{array_text(tile)}, repeated" for name, tile in tiles.items()}
+    # A gradient's cotangents are drawn in the kernel's process.
+    wrapper = None if plan.op.forward else _snippet(plan, [name in tiles for name in roles])
+    fields = found.as_a_finding() | {"shown": shown, "tiled": tuple(tiles)}
+    return finding_on(arrays, plan, tester, wrapper, origin=origin, **fields)
 
 
 def _snippet(plan: Plan, tiled: list[bool]) -> str:

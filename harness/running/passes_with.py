@@ -12,9 +12,8 @@ import numpy as np
 
 from ..core.dtypes import FORMATS, wide
 from ..core.errors import UnsupportedError, UsageError
-from ..core.records import Cell, Finding
+from ..core.records import Cell, Finding, Trigger
 from ..core.settings import OPTIONS
-from ..diagnosis.triggers import Trigger
 from ..inputs.case import Case
 from ..judging.judge import Judge
 from ..ops.stored import restored

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from ..core.records import Finding, Known, Reproducer
 from ..ops.stored import restored
 from ..search.hunt import Hunt
-from ..search.tester import Tester
 from ..search.trial import Trial
 
 LONGEST_REPRODUCER = 4096  # characters of bits; a baseline is for people to read and merge
@@ -21,8 +20,7 @@ class Recalled:
 
 def recall(hunt: Hunt, entries: Sequence[Known]) -> Recalled:
     """A failure of another kind than a reproducer's own is noted as one of the search's."""
-    recalled, space = Recalled(), hunt.tester.space
-    tester = Tester(hunt.tester.runner, space, hunt.tester.judge)
+    recalled, space, tester = Recalled(), hunt.tester.space, hunt.tester.unwatched()
     for each in dict.fromkeys(each for entry in entries for each in entry.reproducers):
         case = restored(space.op, each.arguments, each.before)
         if tester.runner.stopped or not space.fit(case).same_as(case):

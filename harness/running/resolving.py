@@ -11,12 +11,12 @@ import numpy as np
 
 from ..core.dtypes import FORMATS
 from ..core.errors import UsageError, choose
-from ..core.naming import Target, dtype_name
+from ..core.naming import Target, dtype_name, parameters_of
 from ..core.readers import REFERENCE
 from ..core.settings import Settings
 from ..implementations.adapters.inference import package_of
 from ..implementations.adapters.python_functions import offered_keywords
-from ..implementations.loading import declares_dtypes, load_task
+from ..implementations.loading import is_python, load_task
 from ..implementations.task_models import Task
 from ..inputs.case import Case
 from ..inputs.draw import Draw
@@ -70,17 +70,13 @@ def settled(settings: Settings) -> Settings:
 def with_itself_as_reference(target: Target, settings: Settings) -> Settings:
     """For --invariant on a model, or on other arguments than a softmax's one array."""
     first, *others = load_examples(settings.like or "")
-    is_python = not isinstance(target, str) or (":" in target and not declares_dtypes(target))
-    if (
-        (is_python and hasattr(function_of(target), "named_parameters"))
-        or others
-        or not holds_floats(first)
-    ):
+    is_a_module = is_python(target) and hasattr(function_of(target), "named_parameters")
+    if is_a_module or others or not holds_floats(first):
         return replace(settings, reference=REFERENCE("The target", target))
     return settings
 
 
-def resolve(settings: Settings) -> dict[str, Op]:
+def ops_for(settings: Settings) -> dict[str, Op]:
     """What these settings ask to be checked, by name."""
     if settings.task:
         kept = {name: getattr(settled(settings), name) for name in TASK_SETTINGS}
@@ -123,15 +119,8 @@ def _task_ops(task: Task, settings: Settings) -> dict[str, Op]:
 
     examples = examples_of(task, settings)
     reference, arguments = reference_of(task, settings), examples.arguments
-    op = example_op(
-        "task",
-        reference,
-        arguments,
-        argument_names(reference, len(arguments)),
-        "torch",
-        is_task=True,
-        device=settings.device,
-    )
+    names, device = argument_names(reference, len(arguments)), settings.device
+    op = example_op("task", reference, arguments, names, "torch", is_task=True, device=device)
     note = "; ".join(filter(None, (examples.note, op.inputs.note)))
     op = replace(op, inputs=replace(op.inputs, note=note, own_batch=examples.own))
     return _with_all_gradients(op, settings)
@@ -196,9 +185,7 @@ def _from_examples(settings: Settings) -> Op:
 
 def _needs_axis(function: Any, count: int) -> bool:
     """Whether it has no axis of its own to fall back on."""
-    try:
-        declared = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):  # PyTorch's compiled functions have no signature
+    if (declared := parameters_of(function)) is None:
         return count == 1 and getattr(function, "__name__", "") in COMPILED_ON_ROWS
     later = declared if inspect.isclass(function) else declared[count:]
     return any(each.name in AXIS_KEYWORDS and each.default in (None, each.empty) for each in later)

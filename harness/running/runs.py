@@ -20,10 +20,11 @@ from ..implementations.process import Child
 from ..inputs.logit_files import read_logits
 from ..reports.progress import Progress
 from ..search.runner import StopReason
-from .environment import hardware, versions
+from .environment import run_of
 from .group import SharedState, run_group
-from .job import Job, Plan, check_options_are_used, ops_for
+from .job import Job, Plan, check_options_are_used
 from .pace import Allowance
+from .resolving import ops_for
 from .timing import check_shape, with_times
 
 TYPICAL_BATCHES = 400  # in one round; only the progress bar depends on it
@@ -126,7 +127,7 @@ def run_jobs(
         else cells.get(id(entry)) or entry.untested(StopReason.INTERRUPTED.value)
         for entry in entries
     )
-    run = Run(versions(), hardware(), ordered)
+    run = run_of(ordered)
     if place.interrupted:
         raise Interrupted(run)
     return run

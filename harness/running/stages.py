@@ -1,10 +1,13 @@
 """What is tried once a cell's search has found nothing, and how that enters its verdict."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..baseline.compare import GROWTH
-from ..core.records import Cell, Finding, Known, Statistics
+from ..core.dtypes import Array
+from ..core.records import Cell, Finding, Known, Statistics, Stored
+from ..reports.snippets import with_snippet
 from ..search.tester import Tester
 from .job import Plan
 
@@ -19,6 +22,16 @@ class StageResult:
 
 # With the finding to try again, in a replay.
 Stage = Callable[[Plan, Tester, Finding | None], StageResult]
+
+
+def finding_on(
+    arrays: Iterable[Array], plan: Plan, tester: Tester, wrapper: str | None, **fields: Any
+) -> Finding:
+    """`wrapper` is Python that makes `kernel` do the stage's calls, for a snippet."""
+    spec, arguments = plan.spec, tuple(map(Stored.of, arrays))
+    finding = Finding(op=spec.op, dtype=spec.dtype, arguments=arguments, **fields)
+    source = f"{tester.kernel.traits.source}\n{wrapper}"
+    return with_snippet(finding, spec.signature, source) if wrapper else finding
 
 
 def entered(cell: Cell, name: str, result: StageResult, entries: Sequence[Known]) -> Cell:

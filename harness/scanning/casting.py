@@ -11,10 +11,9 @@ from torch.utils._pytree import tree_map_only
 
 from ..core.arrays import as_array
 from ..core.errors import UsageError, describe
-from ..recording.operators import dtype_of
+from ..recording.operators import dtype_of, is_plain
 from .layers import float_tensors_in
 from .lineage import Lineage, by_a_cast
-from .tracking import is_plain
 
 FEWEST_LEVELS = 8  # distinct values in a buffer whose repeats show that it was rounded
 

@@ -60,7 +60,7 @@ def in_a_step(site: Site, program: SiteProgram) -> Site:
             site, origin, cause, f"{symptom}, as {name} leaves {step.dtype}'s range", remedy
         )
     wider = "float32" if FORMATS[step.dtype].precision < 24 else "float64"
-    later = _downstream(program.steps, steps)
+    later = Program(program.outputs).downstream(steps)
     fixed = program.error(
         program.run(held, lambda e: wider if e in later else e.dtype), program.true
     )
@@ -132,14 +132,6 @@ def _without_a_rounding(site: Site, program: SiteProgram, symptom: str) -> Site:
     if overflow:
         cause, remedy = "overflow", "Look there for an overflow, or for 0 * inf or 0 / 0."
     return blamed(site, origin, cause, f"{symptom}, from inside {name}", remedy)
-
-
-def _downstream(steps: Sequence[Step], start: Sequence[Step]) -> set[Step]:
-    found = set(start)
-    for step in steps:
-        if not found.isdisjoint(step.operands):
-            found.add(step)
-    return found
 
 
 def in_an_epsilon(site: Site, program: SiteProgram) -> Site:

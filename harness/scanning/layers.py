@@ -21,6 +21,7 @@ from ..recording.operators import (
     changed_by,
     dtype_of,
     instances,
+    is_plain,
     is_random,
     mapped,
     name_of,
@@ -31,7 +32,7 @@ from ..recording.torch_calls import KINDS
 from ..reports.text import percent
 from .faults import words
 from .gathering import SOFTMAXES
-from .tracking import is_plain, is_view
+from .tracking import is_view
 
 AT_ONCE = 2**20  # values that are compared
 WITNESSES = 16  # values of a result, by which a write from outside PyTorch is noticed

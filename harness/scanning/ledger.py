@@ -21,6 +21,7 @@ from .measuring import SiteProgram, TooLargeError
 from .tracking import Tracker
 from .verdicts import judged
 
+UNFUSING = "To see the step, scan again after torch.backends.mha.set_fastpath_enabled(False)."
 _GRAVITY = {"pass": 0, "untested": 1, "fail": 2}
 
 
@@ -77,11 +78,9 @@ class Ledger:
 
     def _spoilt(self, site: Site, overflow: FirstOverflow) -> Site:
         self.spread(overflow)
-        source = (
-            "the model's own inputs or weights"
-            if overflow.given
-            else overflow.module or "the model"
-        )
+        source = overflow.module or "the model"
+        if overflow.given:
+            source = "the model's own inputs or weights"
         return replace(site, symptom=f"its input holds NaN or an infinity, from {source}")
 
     def spread(self, overflow: FirstOverflow) -> None:
@@ -127,20 +126,11 @@ class Ledger:
         site = replace(site, error=error, shape=tuple(got.shape), verdict="pass")
         symptom = f"PyTorch's fused layer {faults.off(error)}"
         if empty:
-            site = faults.blamed(
-                site,
-                origin,
-                "masking",
-                f"{symptom}, as a row has every key masked",
-                faults.EMPTY_ROW,
-            )
+            symptom += ", as a row has every key masked"
+            site = faults.blamed(site, origin, "masking", symptom, faults.EMPTY_ROW)
         elif error > SITE_LIMIT:
-            remedy = (
-                "To see the step, scan again after torch.backends.mha.set_fastpath_enabled(False)."
-            )
-            site = faults.blamed(
-                site, origin, "overflow" if error == math.inf else "low-precision", symptom, remedy
-            )
+            cause = "overflow" if error == math.inf else "low-precision"
+            site = faults.blamed(site, origin, cause, symptom, UNFUSING)
         self._enter(site)
         overflow = FirstOverflow(module, "fused layer", site.dtype, origin, (), False)
         self._reported.add(overflow)

@@ -59,7 +59,7 @@ class SiteProgram:
         self.results = [telling[at] for at in fitting]
         self.outputs = [scores, *(tables[at] for at in fitting)]
         self.steps = Program(self.outputs).steps
-        starts = _starts(self.steps)
+        starts = _starts(Program(self.outputs))
         self.starts: Held = dict(zip(starts, Program(starts).run(), strict=True))
         self.true = self.run(self.starts)
         with _holding(self.starts):
@@ -218,13 +218,11 @@ def _largest(steps: Sequence[Step]) -> int:
     return max(step.size for step in Program(steps).steps if step.kind is not Kind.VIEW)
 
 
-def _starts(steps: Sequence[Step]) -> list[Step]:
+def _starts(whole: Program) -> list[Step]:
     """Where a site's own steps start: at the operands of its products, or at what it is given."""
-    own = {step for step in steps if step.kind is Kind.PRODUCT and step.varies}
-    own = own or {step for step in steps if step.kind is not Kind.GIVEN}
-    for step in steps:
-        if not own.isdisjoint(step.operands):
-            own.add(step)
+    steps = whole.steps
+    products = [step for step in steps if step.kind is Kind.PRODUCT and step.varies]
+    own = whole.downstream(products or (step for step in steps if step.kind is not Kind.GIVEN))
     read = (each for step in steps if step in own for each in step.operands if each not in own)
     return list(dict.fromkeys(read)) or list(steps[:1])
 

@@ -15,7 +15,7 @@ from ..core.settings import DType, File, Settings, parse_settings
 from ..reports.files import check_outputs
 from ..reports.messages import cell_lines
 from ..reports.report import Report
-from ..running.environment import hardware, versions
+from ..running.environment import run_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -84,7 +84,7 @@ def scan(
     from .model_run import scan_once
 
     cells = tuple(scan_once(name, model, inputs, each, settings, against) for each in dtypes)
-    run = Run(versions(), hardware(), cells)
+    run = run_of(cells)
     if out is not None:
         Report(run).write(out)
     return Scan(run)

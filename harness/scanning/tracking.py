@@ -13,7 +13,7 @@ from ..core.arrays import numbers
 from ..core.origins import Origin
 from ..core.program import Kind, Step
 from ..recording import fused
-from ..recording.operators import dtype_of, instances, is_dense, named, newest_node, with_tensors
+from ..recording.operators import dtype_of, instances, named, newest_node, with_tensors
 from ..recording.torch_calls import Call
 from ..recording.torch_steps import steps_of
 from .lineage import FirstOverflow, Lineage, by_a_layer, with_float64
@@ -54,12 +54,6 @@ class Facts:
 
 def is_view(operator: Any) -> bool:
     return bool(operator.is_view or operator is torch.ops.aten._unsafe_view.default)
-
-
-def is_plain(x: torch.Tensor) -> bool:
-    """Whether its values lie in its own storage. A subclass that has its own operators' may not."""
-    wraps = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return is_dense(x) and not x.is_meta and not wraps
 
 
 class Tracker:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,17 +14,22 @@ from torch.utils._pytree import tree_map_only
 
 from ..core.errors import describe
 from ..core.records import SITE_LIMIT, Layer, ModelOutput
+from ..core.thinning import Thinning
 from ..recording.restoring import as_found
 from ..recording.widening import Widening
 from ..reports.text import percent
 from .layers import AT_ONCE, float_tensors_in, keep_the_worst, row_errors
-from .watching import ALWAYS_JUDGED, Watcher
+from .watching import Watcher, logits_in
 
 MOST_TOKENS = 512  # rows of logits that are kept of a call, and compared
 
 
 def plain_run(model: Module, args: Any, kwargs: Any, dtype: torch.dtype | None = None) -> Any:
     """It leaves no trace in the model, its inputs or the generators. A `dtype` widens each step."""
+
+    def widened(x: torch.Tensor) -> torch.Tensor:
+        return x.to(dtype, copy=True) if x.is_floating_point() else x
+
     with (
         _disable_current_modes(),
         torch.no_grad(),
@@ -35,11 +39,7 @@ def plain_run(model: Module, args: Any, kwargs: Any, dtype: torch.dtype | None =
     ):
         if dtype:
             widening.enter_context(torch._C._DisableAutocast())
-            args, kwargs = tree_map_only(
-                torch.Tensor,
-                lambda x: x.to(dtype, copy=True) if x.is_floating_point() else x,
-                (args, kwargs),
-            )
+            args, kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs))
             widening.enter_context(Widening(dtype))
         return model(*args, **kwargs)
 
@@ -55,8 +55,8 @@ class Returned:
     @classmethod
     def of(cls, model: Module, result: Any, args: Any, kwargs: Mapping[str, Any]) -> "Returned":
         fields = result if isinstance(result, Mapping) else getattr(result, "__dict__", {})
-        logits, mask = fields.get("logits"), kwargs.get("attention_mask")
-        are_logits = isinstance(logits, torch.Tensor) and logits.shape[-1:] > (1,)
+        logits, mask = logits_in(result), kwargs.get("attention_mask")
+        are_logits = logits is not None
         tensors = [x.detach() for x in float_tensors_in(logits if are_logits else result)]
         loss = float(fields["loss"]) if fields.get("loss") is not None else math.nan
         if are_logits and math.isnan(loss):
@@ -122,7 +122,7 @@ class Twins:
         self.first_call: tuple[Any, Any, Returned] | None = None  # with the twin's result
         self.obstacle = ""  # why the model's twin did not run
         self._waiting: list[Any] = []  # for each call that is under way, its twin's result
-        self._counts = Counter[Module]()
+        self._calls = Thinning()
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
@@ -146,9 +146,8 @@ class Twins:
     def _before(self, module: Module, args: Any, kwargs: Any) -> None:
         if self.watcher.paused:
             return
-        self._counts[module] += 1
         self._waiting.append(None)
-        if self._counts[module] > ALWAYS_JUDGED and self._counts[module].bit_count() > 1:
+        if not self._calls.is_due(module):
             return
         with self.unwatched():
             try:

@@ -2,17 +2,16 @@
 
 import contextlib
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils._pytree import tree_leaves
 
 from ..core.origins import Origin
 from ..core.program import Kind, Program, Step
+from ..core.thinning import Thinning
 from ..implementations.adapters.compiled import is_within_compiled_code
 from ..recording import fused
 from ..recording.operators import (
@@ -21,18 +20,18 @@ from ..recording.operators import (
     changed_by,
     instances,
     is_composite,
+    is_plain,
     name_of,
     named,
     newest_node,
     results_of,
 )
 from .gathering import EXPONENTIALS, RANKINGS, SOFTMAXES, SiteCall, is_a_choice, scores_of
-from .layers import Shadows
+from .layers import Shadows, float_tensors_in
 from .ledger import Ledger
-from .tracking import PRODUCTS, Operation, Tracker, is_plain, is_view
+from .tracking import PRODUCTS, Operation, Tracker, is_view
 
-ALWAYS_JUDGED = 4  # calls of a site. Later ones are judged ever more seldom, or when scores grow.
-GROWTH = 1.25
+GROWTH = 1.25  # of a site's largest score, past which a call is judged out of its turn
 # Whole layers, of which only the result can be seen.
 FUSED_LAYERS = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 
@@ -61,7 +60,7 @@ class Watcher(Mode):
         self.open: list[SiteCall] = []
         self.members: weakref.WeakKeyDictionary[Step, SiteCall] = weakref.WeakKeyDictionary()
         self.absorbed: dict[SiteCall, SiteCall] = {}  # into which open call
-        self.counts: Counter[object] = Counter()  # of each site's calls
+        self.calls = Thinning()  # by site
         self.records: dict[object, float] = {}  # of each site's largest score
         # By autograd node: its module, and the call of a site that it is part of.
         self.node_modules: dict[int, str] = {}
@@ -132,10 +131,7 @@ class Watcher(Mode):
 
     def _returned(self, result: Any) -> None:
         """Logits that the model returns go into a softmax outside it."""
-        logits = (
-            result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
-        )
-        if isinstance(logits, torch.Tensor) and is_plain(logits) and logits.shape[-1:] > (1,):
+        if (logits := logits_in(result)) is not None and is_plain(logits):
             step, storage = self.lineage.read(logits), self.lineage.storage(logits)
             origin = storage.maker.origin if storage.maker else step.origin or Origin()
             call = self._opened(self.modules[-1], origin, step, storage.peak)
@@ -146,13 +142,9 @@ class Watcher(Mode):
 
     def check(self, result: Any) -> None:
         """NaN in a result of the model is a fault, wherever it arose."""
-        for x in tree_leaves(result):
-            if (
-                isinstance(x, torch.Tensor)
-                and is_plain(x)
-                and (found := self.lineage.storage(x).overflow)
-            ):
-                self.ledger.spread(found)
+        for x in float_tensors_in(result):
+            if overflow := self.lineage.storage(x).overflow:
+                self.ledger.spread(overflow)
 
     def _is_kept(self, step: Step) -> bool:
         """A backward pass works from the scores, and not from their rounded softmax."""
@@ -206,11 +198,8 @@ class Watcher(Mode):
             return operator(*args, **kwargs)
         read = self.tracker.read(args, kwargs) if stepping else None
         changed = changed_by(operator, args, kwargs)
-        unwritten = [
-            x
-            for x in operands
-            if self.lineage.storage(x).unwritten and not any(x is each for each in changed)
-        ]
+        only_read = (x for x in operands if not any(x is each for each in changed))
+        unwritten = any(self.lineage.storage(x).unwritten for x in only_read)
         for x in changed:
             self.lineage.before_change(x)
         result = operator(*args, **kwargs)
@@ -249,56 +238,46 @@ class Watcher(Mode):
     def _gather(
         self, done: Operation, read: Sequence[Step], steps: Sequence[Step], forward: SiteCall | None
     ) -> None:
-        reached = (self.members[each] for each in read if each in self.members)
-        calls = [*dict.fromkeys(self.absorbed.get(each, each) for each in reached)]
-        calls = [each for each in calls if each in self.open]
         if not steps:
-            for call in [
-                self.members.get(self.lineage.read(x))
-                for x in done.operands
-                if done.name == "multinomial"
-            ]:
-                if call:
-                    call.names.add(done.name)
+            for x in done.operands if done.name == "multinomial" else ():
+                if sampler := self.members.get(self.lineage.read(x)):
+                    sampler.names.add(done.name)
             return
-        call = (
-            self._of_gradient(done, forward, steps)
-            if forward
-            else calls[0]
-            if calls
-            else self._started(done, read, steps)
-        )
+        if forward:
+            call: SiteCall | None = self._of_gradient(forward)
+        else:
+            call = self._continued(read) or self._started(done, read, steps)
         if not call:
             return
-        for other in calls[1:] if not forward else ():
-            call.absorb(other)
-            self.open.remove(other)
-            self.absorbed[other] = call
-        drawn = done.name == "searchsorted" or (
-            is_a_choice(steps[0]) and sum(e.varies for e in read) > 1
-        )
-        call.names |= {done.name, *["draw"] * drawn}
+        call.names.add(done.name)
+        compares = is_a_choice(steps[0]) and sum(each.varies for each in read) > 1
+        if compares or done.name == "searchsorted":
+            call.names.add("draw")
+        ends_it = done.name in PRODUCTS or fused.is_attention(done.name)
         for step, x in zip(steps, done.results, strict=False):
             overflow = self.lineage.storage(x).overflow
-            grows = step.size > 4 * call.scores.size and not forward
-            if (done.is_view and not overflow) or (
-                grows and done.name not in PRODUCTS and not fused.is_attention(done.name)
-            ):
-                if done.is_view:
-                    self.members[step] = call
-                continue
-            if step.holds_floats:
-                call.forget(
-                    [
-                        each
-                        for each in _through_views(read)
-                        if each not in self.lineage.shortcuts and done.name != "nll_loss_forward"
-                    ]
-                )
-            if step.holds_floats or is_a_choice(step):
-                call.add(step, x, overflow)
-            if overflow or not (done.name in PRODUCTS or fused.is_attention(done.name)):
+            outgrows_it = step.size > 4 * call.scores.size and not forward and not ends_it
+            if done.is_view and (outgrows_it or not overflow):
                 self.members[step] = call
+            elif not outgrows_it:
+                if step.holds_floats and done.name != "nll_loss_forward":
+                    shortcuts = self.lineage.shortcuts
+                    call.forget([each for each in _through_views(read) if each not in shortcuts])
+                if step.holds_floats or is_a_choice(step):
+                    call.add(step, x, overflow)
+                if overflow or not ends_it:
+                    self.members[step] = call
+
+    def _continued(self, read: Sequence[Step]) -> SiteCall | None:
+        """The open call that these steps are part of. Several become one."""
+        members = (self.members[each] for each in read if each in self.members)
+        reached = dict.fromkeys(self.absorbed.get(each, each) for each in members)
+        calls = [each for each in reached if each in self.open]
+        for other in calls[1:]:
+            calls[0].absorb(other)
+            self.open.remove(other)
+            self.absorbed[other] = calls[0]
+        return calls[0] if calls else None
 
     def _started(
         self, done: Operation, read: Sequence[Step], steps: Sequence[Step]
@@ -308,11 +287,7 @@ class Watcher(Mode):
             call = self._opened(done.module, done.origin, scores, self.tracker.fact(read[0]).peak)
             call.kind = "attention"
             return call
-        if (
-            done.name in (*SOFTMAXES, *RANKINGS, *EXPONENTIALS)
-            and read[0].varies
-            and read[0].size > 1
-        ):
+        if done.name in SOFTMAXES | RANKINGS | EXPONENTIALS and read[0].varies and read[0].size > 1:
             peak = self.lineage.storage(done.operands[0]).peak
             call = self._opened(done.module, done.origin, scores_of(done.name, read[0]), peak)
             call.is_unshifted = done.name in EXPONENTIALS and call.scores is read[0]
@@ -321,14 +296,13 @@ class Watcher(Mode):
 
     def _opened(self, module: str, origin: Origin, scores: Step, peak: float) -> SiteCall:
         key = module, origin
-        self.counts[key] += 1
-        count, record = self.counts[key], self.records.get(key, 0)
-        judged = count <= ALWAYS_JUDGED or count.bit_count() == 1 or peak > GROWTH * record
+        record = self.records.get(key, 0)
+        judged = self.calls.is_due(key) or peak > GROWTH * record
         self.records[key] = max(record, peak) if judged else record
         self.open.append(SiteCall(module, origin, scores, len(self.modules), judged))
         return self.open[-1]
 
-    def _of_gradient(self, done: Operation, forward: SiteCall, steps: Sequence[Step]) -> SiteCall:
+    def _of_gradient(self, forward: SiteCall) -> SiteCall:
         if not self.backward or self.backward[0] is not forward:
             self._close(0)
             call = self._opened(
@@ -352,16 +326,16 @@ class Watcher(Mode):
         """Of its own steps, and of those that make its scores."""
         own = [step for step, each in self.members.items() if self.absorbed.get(each, each) is call]
         steps = [each for each in Program([*own, *call.results, call.scores]).steps if each.varies]
-        products = [
-            each.serial
-            for each in Program([call.scores]).steps
-            if each.kind is Kind.PRODUCT and each.varies
-        ]
-        return [
-            self.tracker.fact(each).node
-            for each in steps
-            if each.serial >= max(products, default=0)
-        ]
+        before = Program([call.scores]).steps
+        start = max((x.serial for x in before if x.kind is Kind.PRODUCT and x.varies), default=0)
+        return [self.tracker.fact(each).node for each in steps if each.serial >= start]
+
+
+def logits_in(result: Any) -> torch.Tensor | None:
+    """A model's result of that name, as transformers has it."""
+    fields = result if isinstance(result, Mapping) else {}
+    logits = fields.get("logits", getattr(result, "logits", None))
+    return logits if isinstance(logits, torch.Tensor) and logits.shape[-1:] > (1,) else None
 
 
 def _has_parameters(module: torch.nn.Module) -> bool:

@@ -8,7 +8,6 @@ import numpy as np
 from ..core.dtypes import Array
 from ..inputs.case import Case
 from ..judging.judge import Judge
-from ..ops import OPS
 
 # The others decide the inputs themselves, or have no effect by design on square ones.
 IN_THE_FORMULA = ("softcap", "temperature", "label_smoothing", "z_loss", "scale", "window")
@@ -20,9 +19,7 @@ class Effects:
 
     def __init__(self, judge: Judge) -> None:
         op = judge.op
-        forward = op.forward or op
-        built_in = forward.name in OPS and OPS[forward.name].expect is forward.expect
-        given = (name for name in IN_THE_FORMULA if built_in and name in op.params)
+        given = (name for name in IN_THE_FORMULA if op.is_built_in and name in op.params)
         # By the name of each that has had no effect yet, the judge of a kernel that ignores it.
         self.unseen = {
             name: replace(judge, op=op.given({k: v for k, v in op.params.items() if k != name}))

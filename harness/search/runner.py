@@ -5,9 +5,6 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
-
-import numpy as np
 
 from ..core.dtypes import Format
 from ..core.errors import OutOfTimeError, UnsupportedError, UsageError
@@ -15,8 +12,6 @@ from ..implementations.kernel import Kernel, Outcome
 from ..inputs.case import Case
 from .batches import rows_in
 from .trial import FATAL_KINDS, Trial
-
-WHOLE_CALL = np.array([np.inf])  # the share of budget of a failure that has no values
 
 
 class StopReason(enum.Enum):
@@ -44,23 +39,19 @@ class KernelRunner:
         self.canary: Case | None = None  # the first case that it answered
         self.died = False  # it has crashed or hung
         self.unguarded = False  # the arrays that it makes could not be given bands
-        self._stopped: StopReason | None = None
+        self.stopped: StopReason | None = None
         self.why_stopped = ""
-
-    @property
-    def stopped(self) -> StopReason | None:
-        return self._stopped
 
     def stop(self, reason: StopReason, message: str = "") -> None:
         """The first reason stands, but for an interruption."""
-        if not self._stopped or reason is StopReason.INTERRUPTED:
-            self._stopped, self.why_stopped = reason, message or reason.value
+        if not self.stopped or reason is StopReason.INTERRUPTED:
+            self.stopped, self.why_stopped = reason, message or reason.value
 
     def stop_unless_there_is_time(self, seconds: float = 0.0) -> None:
         if time.monotonic() + seconds > self.deadline:
             self.stop(StopReason.OUT_OF_TIME)
 
-    def run(self, case: Case, on_canary: Callable[[Trial], None] = lambda trial: None) -> Trial:
+    def run(self, case: Case, on_canary: Callable[[Trial], None]) -> Trial:
         """Call the kernel. The trial has every kind of failure but wrong values.
 
         After an exception it repeats a call that worked, which `on_canary` is shown.
@@ -76,9 +67,8 @@ class KernelRunner:
             # After an illegal access on a GPU, every call raises until the process is replaced.
             self.restart()
             message = f"raised {trial.outcome.message}, and so did every later call"
-            outcome = Outcome(failure="crash", message=message)
             self.died = True
-            return replace(trial, outcome=outcome, shares={"crash": WHOLE_CALL})
+            return Trial.of(case, Outcome(failure="crash", message=message), trial.previous)
         return trial
 
     def restart(self) -> None:
@@ -94,7 +84,7 @@ class KernelRunner:
     def _call(self, case: Case) -> Trial:
         self.stop_unless_there_is_time()
         previous, outcome = self.previous, Outcome()
-        if not self._stopped:
+        if not self.stopped:
             self.previous = case
             self.rows += rows_in(case.sizes)
             try:
@@ -106,8 +96,7 @@ class KernelRunner:
             check_float_mode(self.format)
         self.died |= outcome.failure in FATAL_KINDS
         self.unguarded |= outcome.unguarded
-        kind = outcome.failure or ("mutated-input" if outcome.mutated else None)
-        return Trial(case, outcome, previous, {kind: WHOLE_CALL} if kind else {})
+        return Trial.of(case, outcome, previous)
 
 
 def check_float_mode(format: Format) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from ..core.dtypes import Array, wide
 from ..implementations.kernel import Kernel, Outcome
 from ..inputs.case import Case
 from ..judging.judge import Depth, Judge
-from .runner import WHOLE_CALL, KernelRunner
+from .runner import KernelRunner
 from .space import Space
 from .trial import Failure, Trial, wrong_values
 
@@ -32,11 +33,13 @@ class Tester:
     def kernel(self) -> Kernel:
         return self.runner.kernel
 
+    def unwatched(self, **changes: Any) -> "Tester":
+        """One for the same kernel, with these changes to its judge."""
+        return Tester(self.runner, self.space, replace(self.judge, **changes))
+
     def call(self, case: Case) -> Trial:
         """The trial, with every kind of failure but wrong values."""
-        return self._excused(
-            self.runner.run(case, self._watched if self.watch else lambda trial: None)
-        )
+        return self._excused(self.runner.run(case, self._watched))
 
     def _excused(self, trial: Trial) -> Trial:
         refusal = self._refusal(trial.case, trial.outcome)
@@ -90,9 +93,7 @@ class Tester:
 
     def judged(self, case: Case, outcome: Outcome, depth: Depth = "screen") -> Trial:
         """An earlier call, judged again."""
-        kind = outcome.failure or ("mutated-input" if outcome.mutated else None)
-        trial = Trial(case, outcome, shares={kind: WHOLE_CALL} if kind else {})
-        return self.measured(self._excused(trial), depth)
+        return self.measured(self._excused(Trial.of(case, outcome)), depth)
 
     def measured(self, trial: Trial, depth: Depth = "screen") -> Trial:
         """With its values judged too."""
@@ -119,6 +120,6 @@ class Tester:
             row = np.array([failure.row])
             case = case.take("rows", row)
             outcome = replace(outcome, values=tuple(value[row] for value in outcome.values))
-        judge = replace(self.judge, inside=failure.inside or self.judge.inside)
-        trial = Tester(self.runner, self.space, judge).judged(case, outcome, "confirm")
+        strict = self.unwatched(inside=failure.inside or self.judge.inside)
+        trial = strict.judged(case, outcome, "confirm")
         return trial if failure.kind in trial.faults else None

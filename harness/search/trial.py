@@ -37,6 +37,12 @@ class Trial:
     refusal: str = ""  # what the kernel declined, with an exception that is no fault
     known: bool = False  # it is also grossly wrong in a way that a baseline knows
 
+    @classmethod
+    def of(cls, case: Case, outcome: Outcome, previous: Case | None = None) -> "Trial":
+        """With every kind of failure but wrong values."""
+        shares = {outcome.kind: np.array([np.inf])} if outcome.kind else {}
+        return cls(case, outcome, previous, shares)
+
     @cached_property
     def faults(self) -> dict[str, float]:
         """The largest share of budget in each kind of failure."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.dtypes import Array, wide
+from ..core.dtypes import Array, row_sizes, wide
 from ..inputs.case import Case
 from ..inputs.roles import Cotangent, DenseValues, Weights
 from ..ops.op import Op
@@ -125,8 +125,7 @@ def calmed(space: Space, case: Case) -> Case:
     """Cotangents, weights and the values that are averaged, at an ordinary size."""
     for name, role in case.roles.items():
         if isinstance(role, Cotangent | Weights) or name in averaged(space.op):
-            values = wide(case[name])
-            size = np.abs(values).max(axis=-1, keepdims=True) if values.ndim > 1 else np.abs(values)
+            values, size = wide(case[name]), row_sizes(case[name])
             odd = (size > LARGEST_ORDINARY) | ((size > 0) & (size < LEAST_ORDINARY))
             case = case.with_arrays(**{name: space.format.round(values / np.where(odd, size, 1))})
     return case

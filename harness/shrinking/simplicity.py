@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ..core.dtypes import Array, Format, bits, collapsed, count_runs, is_float, wide
+from ..core.dtypes import Array, Format, collapsed, count_runs, is_float, runs, wide
 from ..inputs.case import Case
 from ..ops.op import Op
 from ..search.space import Space
@@ -55,15 +55,14 @@ def complexity(space: Space, case: Case) -> tuple[float, ...]:
     for array in case.arguments:
         if array.ndim > 2:
             array = collapsed(array)[0]
-        runs = count_runs(array)
+        cost += (count := count_runs(array))
         if not is_float(array):
-            cost += runs + (LAST_RESORT if array.dtype == bool and not array.all() else 0)
-        elif runs > 4 * FEW_VALUES:
-            cost += UNREADABLE + runs
+            cost += LAST_RESORT if array.dtype == bool and not array.all() else 0
+        elif count > 4 * FEW_VALUES:
+            cost += UNREADABLE
         else:
-            flat = bits(array).ravel()
-            starts = flat[np.r_[True, flat[1:] != flat[:-1]]].view(array.dtype)
-            cost += runs + sum(_cost(value, space.format) for value in set(wide(starts).tolist()))
+            values = set(wide(runs(array.ravel())[0]).tolist())
+            cost += sum(_cost(value, space.format) for value in values)
     # An output of zeros shows a reader little, so the values that are averaged keep one channel.
     cost += sum(LAST_RESORT for name in averaged(space.op) if not case[name].any())
     channels = sum(

@@ -4,12 +4,12 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ...core.errors import InapplicableError, UsageError, describe
-from ...core.naming import literal
+from ...core.naming import keywords_text, parameters_of
 from ...core.settings import Settings
 from ...core.signatures import Signature
 from ..kernel import Binding, Kernel, LocalKernel, Spec
@@ -80,7 +80,7 @@ def instance(
     kind: type, offered: Mapping[str, Any], device: str | None = None
 ) -> tuple[Callable[..., Any], str]:
     """An instance that is ready to be called, and the expression in `f` that makes it."""
-    making = f"f({', '.join(_assignments(taken_keywords(kind, offered)))})"
+    making = f"f({keywords_text(taken_keywords(kind, offered)).removeprefix(', ')})"
     torch = sys.modules.get("torch")
     try:
         with contextlib.ExitStack() as modes:
@@ -116,10 +116,11 @@ def _bind(spec: Spec, function: Callable[..., Any], setup: str, framework: str) 
     signature = _called_as(spec)
     names = ", ".join(signature.call)
     keywords = taken_keywords(function, offered_keywords(signature, spec.settings))
-    if signature.literals and (declared := _declared(function)):  # which may stand for keywords
-        given = list(declared.parameters)[: len(signature.call)]
-        keywords = {name: value for name, value in keywords.items() if name not in given}
-    if declared := _declared(function):
+    if (parameters := parameters_of(function)) is not None:
+        if signature.literals:  # which may stand for keywords
+            given = [each.name for each in parameters[: len(signature.call)]]
+            keywords = {name: value for name, value in keywords.items() if name not in given}
+        declared = inspect.signature(function)
         try:
             declared.bind(*signature.call, **keywords)
         except TypeError as error:
@@ -127,7 +128,7 @@ def _bind(spec: Spec, function: Callable[..., Any], setup: str, framework: str) 
                 f"The target takes {declared}, but {signature.name} is called as f({names}): "
                 f"{error}. Choose the op with --op, or give example arguments with --like."
             ) from None
-    expression = f"f({', '.join([names, *_assignments(keywords)])})"
+    expression = f"f({names}{keywords_text(keywords)})"
     namespace = {"f": function}
     if signature.result_keys is not None:
         exec(_LISTED, namespace)
@@ -151,13 +152,6 @@ def _bind(spec: Spec, function: Callable[..., Any], setup: str, framework: str) 
     )
 
 
-def _declared(function: Callable[..., Any]) -> inspect.Signature | None:
-    try:
-        return inspect.signature(function)
-    except (TypeError, ValueError):
-        return None
-
-
 def offered_keywords(signature: Signature, settings: Settings) -> dict[str, Any]:
     """The op's parameters, and its usual keywords."""
     offered = {**signature.keywords, **signature.params}
@@ -172,13 +166,8 @@ def taken_keywords(function: Callable[..., Any], offered: Mapping[str, Any]) -> 
     torch = sys.modules.get("torch")
     if torch and isinstance(function, torch.nn.Module):
         function = function.forward
-    taken: Iterable[str] = ()
-    if declared := _declared(function):
-        taken = declared.parameters
-    elif package_of(function) == "torch":  # its compiled functions have no signature
-        taken = ("dim", "is_causal", "scale", "enable_gqa")
+    parameters = parameters_of(function)
+    taken = [each.name for each in parameters or ()]
+    if parameters is None and package_of(function) == "torch":
+        taken = ["dim", "is_causal", "scale", "enable_gqa"]
     return {name: value for name, value in offered.items() if name in taken and name not in bound}
-
-
-def _assignments(keywords: Mapping[str, Any]) -> list[str]:
-    return [f"{name}={literal(value)}" for name, value in keywords.items()]

@@ -2,12 +2,13 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
 from ...core.errors import UnsupportedError
+from ...core.naming import keywords_text
 from ...core.signatures import TABLE
 from ..adapters.frameworks import bind_expression
 from ..kernel import Binding, Spec
@@ -43,9 +44,9 @@ def bind(spec: Spec, name: str) -> Binding:
     params = {k: v for k, v in spec.signature.params.items() if k not in _SHOWN_BY_THE_ARRAYS}
     if spec.signature.by_rows:
         scaling = {key: params.pop(key) for key in _SCALING if key in params}
-        expression = _row_call(spec, name, _keywords(scaling), _keywords(params))
+        expression = _row_call(spec, name, keywords_text(scaling), keywords_text(params))
     else:
-        expression = _call(spec, _keywords(params))
+        expression = _call(spec, keywords_text(params))
     declared = inspect.signature(function).parameters
     if "params" not in declared and (missing := params.keys() - declared.keys()):
         raise UnsupportedError(f"{name} has no {', '.join(sorted(missing))}")
@@ -60,10 +61,6 @@ def bind(spec: Spec, name: str) -> Binding:
         setup="\n".join(["Floats, Any = np.ndarray, object", *sources, f"f = {spec.op}"]),
         namespace={"f": function, **helpers},
     )
-
-
-def _keywords(params: Mapping[str, Any]) -> str:
-    return "".join(f", {name}={value!r}" for name, value in params.items())
 
 
 def _call(spec: Spec, keywords: str) -> str:

@@ -18,8 +18,8 @@ from softfuzz import formula as f
 from softfuzz.core.settings import Settings, parse_settings
 from softfuzz.implementations.isolation import Kernels
 from softfuzz.reports.storage import read_run
-from softfuzz.running.job import ops_for
 from softfuzz.running.replay import replay
+from softfuzz.running.resolving import ops_for
 from zoo.reference_pairs import PAIRS
 
 pytestmark = pytest.mark.usefixtures("one_search")

@@ -10,7 +10,8 @@ from softfuzz.core.settings import parse_settings
 from softfuzz.implementations.isolation import Kernels
 from softfuzz.reports.report import Report
 from softfuzz.running.group import SWEEP_SEED, tester_for
-from softfuzz.running.job import Job, Plan, ops_for
+from softfuzz.running.job import Job, Plan
+from softfuzz.running.resolving import ops_for
 from softfuzz.running.runs import run_jobs
 from softfuzz.search.sweep import sweep
 
