@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import softfuzz
-from softfuzz.judging import comparison, noise_test
+from softfuzz.judging import comparison, noise_measures, noise_test
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from zoo.plain_references import reference_of
@@ -171,6 +171,10 @@ def sound(seeds="20", pattern=""):
     return _summarise(_sound, pattern, int(seeds))
 
 
+# A check stops as soon as a result fits. The climb needs shares that more runs have settled.
+MORE_RUNS = replace(noise_test.SCREENING, fewest_runs=8)
+
+
 def _climb(at):
     pair = SOUND[at]
     options = {"reference": pair.reference, "framework": "torch", "grad": pair.grad}
@@ -185,7 +189,8 @@ def _climb(at):
             if pair.op
             else {"like": pair.drawn(0, dtype)}
         )
-        result = softfuzz.check(pair.kernel, dtype=dtype, **options, **inputs)
+        with mock.patch.object(noise_measures, "SCREENING", MORE_RUNS):
+            result = softfuzz.check(pair.kernel, dtype=dtype, **options, **inputs)
         cells += result.run.cells
         if result.findings:
             print(pair.name, result, sep="\n", flush=True)

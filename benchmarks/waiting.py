@@ -3,6 +3,7 @@
 python benchmarks/waiting.py
 """
 
+import resource
 import subprocess
 import sys
 import tempfile
@@ -84,31 +85,31 @@ def searches():
 
 
 def guards():
-    def least():
-        return min(seconds(lambda x: x.softmax(-1), dtype="float32")[0] for _ in range(3))
+    def once():
+        return seconds(lambda x: x.softmax(-1), dtype="float32")[0]
 
     def bare(runner, arguments, *rest):
         return runner.native(*arguments())
 
-    guarded = least()
-    with (
-        mock.patch.multiple(TorchRunner, _called=bare, _housed=lambda runner, x, name: x),
-        mock.patch("softfuzz.running.group.repeat"),
-    ):
-        print(f"Guards and repeats add {guarded / least() - 1:.0%}, to make {guarded:.2f} s.")
+    guarded, plain = [], []
+    for _ in range(10):  # by turns, so that a busy spell slows both
+        guarded.append(once())
+        with (
+            mock.patch.multiple(TorchRunner, _called=bare, _housed=lambda runner, x, name: x),
+            mock.patch("softfuzz.running.group.repeat"),
+        ):
+            plain.append(once())
+    print(f"Guards and repeats add {min(guarded) / min(plain) - 1:.0%}, to {min(plain):.2f} s.")
 
 
 def large():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.c").write_text(BATCHED_C)
-        start, line = (
-            time.perf_counter(),
-            ["check", "k.c:f", "--call", "f(x, out, rows, n)", "--large"],
-        )
-        subprocess.run(
-            [sys.executable, "-m", "softfuzz", *line, "--no-nan"], cwd=folder, check=True
-        )
-        print(f"A C kernel takes {time.perf_counter() - start:.0f} s under --large.")
+        line = ["check", "k.c:f", "--call", "f(x, out, rows, n)", "--large", "--no-nan"]
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "softfuzz", *line], cwd=folder, check=True)
+        spent, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
+        print(f"A C kernel takes {spent:.0f} s and {peak.ru_maxrss / 2**20:.1f} GB under --large.")
 
 
 if __name__ == "__main__":

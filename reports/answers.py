@@ -23,14 +23,16 @@ def grounds(cell: Cell) -> str:
         return cell.reason
     if cell.findings:
         return ", ".join(dict.fromkeys(each.cause or each.kind for each in cell.findings))
-    parts = (
-        [f"{number(cell.statistics.budget_used, 2)} of what rounding explains"]
-        if cell.groups
-        else []
-    )
+    parts = [f"{share_text(cell)} what rounding explains"] if cell.groups else []
     if cell.inside and cell.dtype in ("float16", "bfloat16"):
         parts.append(f"steps in {cell.inside}")
     return ", ".join(parts)
+
+
+def share_text(cell: Cell) -> str:
+    """Of a pass. The noise test stops as soon as a result fits, so its share tells no more."""
+    by_noise = cell.settings.reference or cell.settings.task
+    return "within" if by_noise else f"at most {number(cell.statistics.budget_used, 2)} of"
 
 
 def start(cell: Cell) -> str:

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from ..core.records import SCAN, Cell, Finding, Run
 from . import scans
+from .answers import share_text
 from .finding_lines import finding_lines, title
 from .interface import COMMAND_LINE, Interface
-from .text import number, printable, wrapped
+from .text import printable, wrapped
 
 LONGEST_INPUT = 500  # characters, in a line of JSON
 
@@ -31,14 +32,11 @@ def verdict_line(cell: Cell) -> str:
     statistics = cell.statistics
     if not statistics.elements:
         return f"PASS  {title(cell)}"
-    used = number(statistics.budget_used, 2)
     half = cell.inside and cell.dtype in ("float16", "bfloat16")
     steps = f", and it works in {cell.inside}" if half else ""
     reasons = "rounding and its stated accuracy" if cell.settings.accuracy else "rounding"
-    return (
-        f"PASS  {title(cell)}: {statistics.elements:,} values; the worst error is at most {used} "
-        f"of what {reasons} can explain{steps}"
-    )
+    worst = f"the worst error is {share_text(cell)} what {reasons} can explain"
+    return f"PASS  {title(cell)}: {statistics.elements:,} values; {worst}{steps}"
 
 
 def _fixed_lines(cell: Cell) -> list[str]:

@@ -39,8 +39,6 @@ class Schedule:
     # that, no run is needed. This many hold a fast exp and division at their worst, and a sum.
     floor_units: int = 32
     has_domain: bool = False  # where every kernel would overflow, it is free
-    # It passes before the last run only within this share, which then is the one reported.
-    settles_at: float = 1.0
     fewest_runs: int = 0
 
     @property
@@ -53,9 +51,7 @@ class Schedule:
 ONE_TEST = Schedule(runs=48, gives_up_from=2 * QUICK_RUNS)
 # A search tries so many inputs that its factor needs a wider margin. Its shortest rows have so
 # little noise that a lower floor shows an epsilon of 1e-6.
-SCREENING = Schedule(
-    runs=16, gives_up_from=2, factor_margin=8, floor_units=8, has_domain=True, settles_at=0.6
-)
+SCREENING = Schedule(runs=16, gives_up_from=2, factor_margin=8, floor_units=8, has_domain=True)
 # It seeks out inputs on which a few runs show little noise, so fresh runs must confirm a failure.
 CONFIRMING = replace(SCREENING, runs=64, gives_up_from=64, first_seed=1000)
 
@@ -297,7 +293,7 @@ def judged(
         doubted = {
             at: test
             for at, test in doubted.items()
-            if (not test.fits or test.share > schedule.settles_at or runs < schedule.fewest_runs)
+            if (not test.fits or runs < schedule.fewest_runs)
             and not test.is_hopeless(noise.has_choices)
         }
         if not doubted:

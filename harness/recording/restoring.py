@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .operators import Mode, changed_by, instances, is_dense
 from .storages import Storages, is_whole, whole_of
@@ -31,7 +32,7 @@ def as_found(*things: Any, watching: bool = True) -> Iterator[None]:
         with undo if watching else contextlib.nullcontext():
             yield
     finally:
-        with torch.no_grad():
+        with torch.no_grad(), _disable_current_modes():
             for action in reversed(undo.actions):
                 action()
 
@@ -57,9 +58,10 @@ class _Undo(Mode):
     def keep_values(self, x: torch.Tensor) -> None:
         if is_dense(x) and self._needs_a_copy[x]:
             self._needs_a_copy[x] = False
-            values = x.data if is_whole(x) else whole_of(x).data
-            restore = torch.inference_mode(x.is_inference())(values.copy_)
-            self.actions.append(functools.partial(restore, values.clone()))
+            with _disable_current_modes():
+                values = x.data if is_whole(x) else whole_of(x).data
+                restore = torch.inference_mode(x.is_inference())(values.copy_)
+                self.actions.append(functools.partial(restore, values.clone()))
 
     def note(self, thing: Any, depth: int) -> None:
         """Remember which attributes, items and gradients it has."""

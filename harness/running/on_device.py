@@ -32,9 +32,7 @@ from ..references.reference_ops import Recorded
 from .job import Plan
 
 SMALL_SAMPLE = 2**18
-SCHEDULE = replace(
-    SCREENING, runs=ONE_TEST.runs, gives_up_from=ONE_TEST.gives_up_from, settles_at=1
-)
+SCHEDULE = replace(SCREENING, runs=ONE_TEST.runs, gives_up_from=ONE_TEST.gives_up_from)
 Tiles = Mapping[str, Array]  # by name, arrays that are repeated in the place of the examples
 _called: dict[LocalKernel, tuple[list[AnyArray], list[AnyArray]]] = {}  # arguments and results
 

@@ -19,16 +19,17 @@ FEWEST_LEVELS = 8  # distinct values in a buffer whose repeats show that it was 
 
 
 def converted(model: Module, dtype: str) -> tuple[Module, dict[torch.Tensor, torch.Tensor]]:
-    """As a deep copy and then `to`, with no second set of wide weights; and each one's original."""
+    """Itself, or a copy in that dtype, with no second set of wide weights; and their originals."""
     kept, copies, originals = _kept_wide(model, dtype), dict[int, Any](), {}
-    for name, x in (*model.named_parameters(), *model.named_buffers()):
-        if x.is_floating_point():
-            cast = x.detach().to(
-                torch.float32 if name in kept else getattr(torch, dtype), copy=True
-            )
-            is_parameter = isinstance(x, torch.nn.Parameter)
-            copies[id(x)] = torch.nn.Parameter(cast, x.requires_grad) if is_parameter else cast
-            originals[cast] = x.detach()
+    named = (*model.named_parameters(), *model.named_buffers())
+    wanted = {x: "float32" if name in kept else dtype for name, x in named if x.is_floating_point()}
+    if all(dtype_of(x) == own for x, own in wanted.items()):
+        return model, {}
+    for x, own in wanted.items():
+        cast = x.detach().to(getattr(torch, own), copy=True)
+        is_parameter = isinstance(x, torch.nn.Parameter)
+        copies[id(x)] = torch.nn.Parameter(cast, x.requires_grad) if is_parameter else cast
+        originals[cast] = x.detach()
     try:
         return copy.deepcopy(model, copies), originals
     except (TypeError, RuntimeError) as error:

@@ -161,7 +161,6 @@ class Lineage:
         for reference in self._read.pop():  # or each layer would hold on to all those before it
             if (given := reference()) and given.maker and given.maker.has_inputs:
                 given.maker = None
-        self._storages.forget_the_dead()
 
     def made_by(self, storage: Storage, maker: Maker) -> None:
         """A maker holds on to its inputs, so only the latest are kept."""

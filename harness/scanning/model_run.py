@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..recording.operators import Origins, dtype_of
 from ..recording.restoring import as_found
 from . import casting
 from .fixes import fix_for
-from .layers import Shadows
+from .layers import Shadows, float_tensors_in
 from .ledger import Ledger
 from .twins import Returned, Twins, plain_run
 from .watching import Watcher
@@ -46,11 +46,12 @@ def scan_once(
     against: Any = None,
     progress: Callable[[float], None] = lambda share: None,
 ) -> Cell:
-    """With a `dtype`, it is a copy of the model that runs."""
+    """With another `dtype` than its own, it is a copy of the model that runs."""
     _check(model, inputs, against)
     start, left = time.perf_counter(), itertools.count(1)
     run = ModelRun(model, inputs, dtype, against, settings.grad)
-    run.watcher.on_leaving = lambda: progress(min(1.0, next(left) / len(run.watcher.names)))
+    count = len(run.watcher.names)
+    run.watcher.on_leaving = lambda: progress(min(1.0, next(left) / count))
     with warnings.catch_warnings(action="ignore"):
         run.watch()
         cell = run.judged(Cell(name, SCAN, run.dtype_name(), None, settings, "untested"))
@@ -92,24 +93,16 @@ class ModelRun:
         return {module: trusted[name] for name, module in own if name in trusted}
 
     def watch(self) -> None:
-        model, inputs, dtype, lineage = self.model, self.inputs, self.dtype, self.watcher.lineage
-        with as_found(self.original, inputs), eagerly(), contextlib.ExitStack() as hooks:
-            if not isinstance(model, torch.jit.ScriptModule):  # which takes no hooks
-                hooks.enter_context(self.twins.hooked())
-            if dtype:
-
-                def cast(module: Module, *given: Any) -> Any:
-                    return (
-                        given if self.watcher.paused else casting.cast_inputs(lineage, given, dtype)
-                    )
-
-                if callable(inputs):
-                    hooks.enter_context(model.register_forward_pre_hook(cast, with_kwargs=True))
-                else:
-                    (inputs,) = cast(model, dict(inputs) if isinstance(inputs, Mapping) else inputs)
-                self.watcher.forbid(self.original.parameters())
+        model, inputs, dtype = self.model, self.inputs, self.dtype
+        if not callable(inputs):
+            inputs = self._cast(dict(inputs) if isinstance(inputs, Mapping) else inputs)
+        if model is not self.original:
+            self.watcher.forbid(self.original.parameters())
+        # In this order, the watcher's own operators do not pass through the mode that undoes.
+        with eagerly(), self.watcher.watching(), as_found(self.original, self.inputs):
             try:
-                _run(self.watcher, model, inputs, self.watcher.grad)
+                with self._hooked():
+                    _run(self.watcher, model, inputs)
             except UsageError:
                 raise
             except (Exception, SystemExit) as error:
@@ -117,11 +110,24 @@ class ModelRun:
                 where = f", at {place}" if place else ""
                 self.obstacle = f"the model raised {describe(error)}{where}"
         was_compiled = any(each._compiled_call_impl for each in self.original.modules())
-        if dtype and (self.watcher.ran_the_original or was_compiled or not self._ran_in(dtype)):
+        is_bound = model is not self.original and (self.watcher.ran_the_original or was_compiled)
+        if dtype and (is_bound or getattr(torch, dtype) not in self.watcher.dtypes):
             self.obstacle = self.obstacle or NOT_CAST.format(dtype)
 
-    def _ran_in(self, dtype: str) -> bool:
-        return getattr(torch, dtype) in self.watcher.dtypes
+    def _cast(self, inputs: Any) -> Any:
+        if not self.dtype or self.watcher.paused:
+            return inputs
+        return casting.cast_inputs(self.watcher.lineage, inputs, self.dtype)
+
+    @contextlib.contextmanager
+    def _hooked(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            if not isinstance(self.model, torch.jit.ScriptModule):  # which takes no hooks
+                hooks.enter_context(self.twins.hooked())
+            if self.dtype and callable(self.inputs):
+                register = self.model.register_forward_pre_hook
+                hooks.enter_context(register(lambda _, *given: self._cast(given), with_kwargs=True))
+            yield
 
     def dtype_name(self) -> str:
         narrow = (x.dtype for x in self.watcher.ledger.rows.values() if x.dtype.endswith("16"))
@@ -132,8 +138,7 @@ class ModelRun:
         """Of its first call, with nothing watching: compiled code then runs compiled."""
         assert self.twins.first_call
         args, kwargs, true = self.twins.first_call
-        if self.dtype:
-            args, kwargs = casting.cast_inputs(self.watcher.lineage, (args, kwargs), self.dtype)
+        args, kwargs = self._cast((args, kwargs))
         result = plain_run(self.model, args, kwargs)
         return Returned.of(self.model, result, args, kwargs).against(true)
 
@@ -180,23 +185,20 @@ class ModelRun:
         return fix_for(self.model, suspects, cell.dtype, cell.output.harm, self._output_again)
 
 
-def _run(watcher: Watcher, model: Module, inputs: Any, grad: bool) -> None:
-    weights = [each for each in model.parameters() if each.requires_grad]
-    with watcher.watching():
-        if callable(inputs):
-            result = inputs(model)
-        else:
-            args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
-            args = [args] if isinstance(args, torch.Tensor) else args
-            with torch.set_grad_enabled(grad):
-                result = model(*args, **kwargs)
-        watcher.close()
-        gradients = [each.grad for each in weights] if grad else []
-        if grad and not watcher.went_back:
-            given = [
-                x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor) and x.requires_grad
-            ]
-            gradients = _gradients(result, [*weights, *given])
+def _run(watcher: Watcher, model: Module, inputs: Any) -> None:
+    if callable(inputs):
+        result = inputs(model)
+    else:
+        args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
+        with torch.set_grad_enabled(watcher.grad):
+            result = model(*[args] if isinstance(args, torch.Tensor) else args, **kwargs)
+    watcher.close()
+    weights = [each for each in model.parameters() if each.requires_grad and watcher.grad]
+    gradients = [each.grad for each in weights]
+    if watcher.grad and not watcher.went_back:
+        given = [x for x in float_tensors_in(inputs) if x.requires_grad]
+        gradients = _gradients(result, [*weights, *given])
+    watcher.close()
     watcher.check([result, gradients])
 
 

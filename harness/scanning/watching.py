@@ -81,7 +81,6 @@ class Watcher(Mode):
             self,
         ):
             yield
-        self.close()
 
     def forbid(self, weights: Iterable[torch.Tensor]) -> None:
         """Those of the model that this one is a copy of."""

@@ -163,3 +163,16 @@ def test_bits_and_random_streams():
     y = torch.nn.TransformerEncoderLayer(64, 4, batch_first=True).eval()(x[None])
     assert_verbose_allclose(y, y + 0, rtol=0.1)
     Path("bits").write_text(repr([y.tolist(), torch.rand(3).tolist()]))
+
+
+@torch.library.custom_op("project::softmax", mutates_args=())
+def custom_softmax(x: torch.Tensor, factor: float) -> torch.Tensor:
+    return x.softmax(1) * factor
+
+
+def test_a_custom_operator(x):
+    loosely(custom_softmax(x, 1), x.softmax(1))  # custom
+
+
+def test_a_wrong_custom_operator(x):
+    loosely(x.softmax(1), custom_softmax(x, 1.01))  # scaled

@@ -45,8 +45,8 @@ def test_it_changes_no_outcome_no_bit_and_no_random_stream(audit, tmp_path):
 
 def test_each_comparison_gets_its_verdict(audit):
     expected = {
-        "pass": "sound blind loose tight named listed within narrow made marked",
-        "fail": "wrong gradient failing shown plain weights many more",
+        "pass": "sound blind loose tight named listed within narrow made marked custom",
+        "fail": "wrong gradient failing shown plain weights many more scaled",
         "untested": "literal numpy other",
     }
     wanted = {name: verdict for verdict, names in expected.items() for name in names.split()}
@@ -79,7 +79,7 @@ def test_a_line_is_judged_ever_more_seldom_unless_its_error_grows(audit):
 def test_the_summary_has_the_worst_first_and_a_failure_says_if_it_is_rounding(audit):
     summary = audit.text.partition("softfuzz audit")[2]
     labels = re.findall("WRONG|BLIND|TIGHT|LOOSE", summary)
-    assert labels == ["WRONG"] * 8 + ["BLIND"] * 2
+    assert labels == ["WRONG"] * 9 + ["BLIND"]
     assert f"TIGHT test_project.py:{LINES['tight']} float32: It failed, but only by" in audit.text
     assert (audit.folder / "out/audit.html").read_text().count("<circle") > 10
 
@@ -89,7 +89,7 @@ def test_strict_is_a_gate_under_xdist_too(audit, tmp_path):
     assert strict.failed - FAILING_ALONE == {
         *("test_blind", "test_wrong", "test_wrong_gradient", "test_unwritten", "test_numpy"),
         *("test_both_plain", "test_weights_are_followed_by_their_memory", "test_many_calls"),
-        "test_a_kernel_that_takes_more_than_the_reference",
+        *("test_a_kernel_that_takes_more_than_the_reference", "test_a_wrong_custom_operator"),
     }
     assert strict.rows.cause[LINES["unwritten"]] == "unwritten-memory"
     assert set(audit.rows.index) <= {*strict.rows.index, LINES["unwritten"] - 1}

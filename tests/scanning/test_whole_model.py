@@ -1,7 +1,9 @@
 """A scan's output error, its layers, its twin and its fix."""
 
 import copy
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -201,3 +203,30 @@ def test_it_casts_as_transformers_does():
     model._keep_in_fp32_modules = ["table", "blocks", "head.w", "head.b"]
     assert "did not run" in softfuzz.scan(model, IDS, "float16").run.cells[0].reason
     assert math.isfinite(softfuzz.scan(model, IDS, "bfloat16").output_error)
+
+
+def test_a_language_model_with_no_labels_gets_its_next_token_loss_without_the_padding():
+    class Generating(Language):
+        def can_generate(self):
+            return True
+
+        def forward(self, input_ids, attention_mask):
+            return {"logits": super().forward(input_ids)["logits"]}
+
+    model, mask = Generating(Block()), (IDS < 20).long()
+    result = softfuzz.scan(model, {"input_ids": IDS, "attention_mask": mask}, dtype="bfloat16")
+    true = functional.cross_entropy(model(IDS, mask)["logits"][0, :19], IDS[0, 1:20])
+    assert result.run.cells[0].output.true_loss == pytest.approx(true.item(), rel=1e-5)
+
+
+def test_a_model_is_copied_only_for_another_dtype_and_no_copy_outlives_its_scan():
+    model, seen = Language(Block()), []
+    model.head.register_forward_pre_hook(lambda layer, x: seen.append(weakref.ref(layer.weight)))
+    assert softfuzz.scan(model, IDS, dtype="float32")
+    assert all(each() is model.head.weight for each in seen)
+    gc.disable()
+    try:
+        assert softfuzz.scan(model, IDS, dtype="float16")
+        assert {id(each()) for each in seen} == {id(model.head.weight), id(None)}
+    finally:
+        gc.enable()
