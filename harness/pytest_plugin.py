@@ -116,11 +116,11 @@ class Session:
         """The command that adds the running test's faults to its baseline."""
         file, _, name = self.test.partition("::")
         start, words = self.config.invocation_params.dir, ["--softfuzz-update-baseline"]
-        baseline = self.config.option.softfuzz_baseline or own_baseline
-        words += [f"--softfuzz-baseline={baseline}"] * bool(baseline)
+        if baseline := self.config.option.softfuzz_baseline or own_baseline:
+            words.append(f"--softfuzz-baseline={baseline}")
         for option in ("seed", "effort"):
-            value = getattr(self.config.option, f"softfuzz_{option}")
-            words += [f"--softfuzz-{option}={value}"] * bool(value)
+            if value := getattr(self.config.option, f"softfuzz_{option}"):
+                words.append(f"--softfuzz-{option}={value}")
         test = f"{os.path.relpath(self.config.rootpath / file, start)}::{name}"
         return shlex.join(["pytest", test, *words])
 

@@ -196,7 +196,8 @@ def import_line(target: str | None, bound: str = "f", known: str = "None") -> st
     place, name = _split(target)
     first, dot, rest = name.partition(".")
     if not place.endswith(".py"):
-        return f"from {place} import {first} as {bound}" + f"\n{bound} = {bound}.{rest}" * bool(dot)
+        imported = f"from {place} import {first} as {bound}"
+        return f"{imported}\n{bound} = {bound}.{rest}" if dot else imported
     folder, variables = os.path.dirname(place) or ".", "" if known == "None" else f", {known}"
     return (
         f"import runpy, sys\nsys.path.insert(0, {folder!r})\n"

@@ -84,7 +84,7 @@ def remedy(cause: str, mistake: str = "", step: str = "", has_softmax: bool = Tr
 def behaviour(mistake: str, line: str, by_size: bool) -> str:
     """`by_size` says that only the size of the errors was predicted."""
     start = "Its errors are as large as they would be if" if by_size else "It behaves as if"
-    return f"{start} {mistake}{f' ({line})' * bool(line)}."
+    return f"{start} {mistake} ({line})." if line else f"{start} {mistake}."
 
 
 def wrong_value(position: str, got: float, true: float, allowed: float, rounding: str) -> str:

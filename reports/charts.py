@@ -139,7 +139,7 @@ def by_time(cells: Sequence[Cell]) -> Chart:
         height, name = y(error), cell.implementation
         spread = [(x(timing.low_us), height), (x(timing.high_us), height)]
         point = x(timing.median_us), height
-        name += " (NaN or inf)" * (error == math.inf)
+        name += " (NaN or inf)" if error == math.inf else ""
         series.append(Series(name, colour(at), spread, point=point, filled=timing.unbeaten))
     ticks = x.ticks, y.ticks
     return Chart("time for one call, µs", "error on realistic logits", 58, HEIGHT, *ticks, series)

@@ -135,7 +135,7 @@ def json_fields(cell: Cell) -> dict[str, Any]:
     fields: dict[str, Any] = {"output_error": cell.output and cell.output.error}
     parts: list[Site | Layer] = [*cell.sites, *cell.layers]
     if part := next((each for each in parts if each.verdict == "fail"), None):
-        place = f"in {part.module or 'the model'}" + f" at {part.line}" * bool(part.line)
+        place = f"in {part.module or 'the model'}" + (f" at {part.line}" if part.line else "")
         remedy = getattr(part, "remedy", None) or fix_text(cell) or None
         fields |= {"cause": part.cause, "remedy": remedy, "message": f"{place}, {part.symptom}"}
     elif cell.verdict == "fail":

@@ -25,16 +25,14 @@ def with_snippet(finding: Finding, signature: Signature, source: str, mutated: s
     # Each run of equal values takes a few characters, so a long one is not worth writing out.
     short = sum(len(each.bits) for each in stored) < 1000 * LONGEST_ARRAYS
     values = [array_code(each) for each in arrays] if short else []
-    lines = ["import ml_dtypes"] * any(each.dtype.isbuiltin == 2 for each in arrays)
+    # NumPy marks the dtypes of other packages with 2. A file does not keep those.
+    views = [f".view(ml_dtypes.{x.dtype.name})" if x.dtype.isbuiltin == 2 else "" for x in arrays]
+    lines = ["import ml_dtypes"] if any(views) else []
     lines += ["import numpy as np", source, ""]
     if not short or sum(map(len, values)) > LONGEST_ARRAYS:
         file = f"input-{hashlib.sha256(repr(stored).encode()).hexdigest()[:12]}.npz"
         lines.append(f"saved = np.load({file!r})")
-        values = [
-            f'saved["arr_{at}"]'
-            + f".view(ml_dtypes.{each.dtype.name})" * (each.dtype.isbuiltin == 2)
-            for at, each in enumerate(arrays)
-        ]
+        values = [f'saved["arr_{at}"]{view}' for at, view in enumerate(views)]
     call, names = f"kernel({', '.join(signature.arguments)})", signature.arguments
     for at, (each, value) in enumerate(zip(stored, values, strict=True)):
         lines += _assignment(names[at % len(names)], value, each, finding.axis)

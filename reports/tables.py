@@ -60,7 +60,8 @@ class Table:
 
 def csv_cell(value: Any) -> Any:
     if isinstance(value, str):  # a spreadsheet would run it as a formula
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+        quote = "'" if value.lstrip().startswith(("=", "+", "-", "@")) else ""
+        return quote + printable(value)
     return "NaN" if isinstance(value, float) and math.isnan(value) else value
 
 

@@ -100,7 +100,7 @@ class Sides:
             return "the other side computes nothing, so its rounding is unknown"
         if _quantises(got.events - reference.events) > _quantises(reference.seen - got.events):
             return "only one side quantises"
-        return "the two sides start from different values" * self._start_apart()
+        return "the two sides start from different values" if self._start_apart() else ""
 
     def _start_apart(self) -> bool:
         """A fused kernel may well take more than one result needs, but nothing may be mixed in."""
@@ -170,4 +170,4 @@ def ordered(tape: Tape, got: torch.Tensor, expected: torch.Tensor) -> tuple[list
         return sides, swapped, "the test does not compute what it expects"
     if other.kernels(one):
         return sides, swapped, "neither side is plain PyTorch"
-    return sides, swapped, "its sides differ in shape" * (got.shape != expected.shape)
+    return sides, swapped, "its sides differ in shape" if got.shape != expected.shape else ""

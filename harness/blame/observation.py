@@ -67,7 +67,7 @@ class Suspect:
         site = None if self.noise else self.site
         step = site.expression if site else ""
         line = site.origin.place if site and not site.is_built_in else ""
-        gradient = "the gradient of " * bool(site and site.origin.backward)
+        gradient = "the gradient of " if site and site.origin.backward else ""
         return {
             "cause": self.cause,
             "mistake": behaviour(self.mistake, line, by_size=bool(self.noise)),

@@ -168,7 +168,7 @@ def _run(
         # Our slow imports run while the kernels' processes do theirs.
         half = any("bfloat16" in (job.settings.dtype or dtypes) for job in jobs)
         for job in jobs:
-            kernels.prepare(job.target, *["ml_dtypes"] * half)
+            kernels.prepare(job.target, *(["ml_dtypes"] if half else []))
         if half:
             importlib.import_module("ml_dtypes")
         from ..running.runs import run_jobs

@@ -159,8 +159,9 @@ class Mismatch:
         ]
 
     def left_untested(self) -> str:
-        reasons = ["the reference is NaN, or a wide tie can go any way"] * bool(self.free)
-        reasons += [f"{self.dtype} rounding can change them wholly"] * bool(self.hidden)
+        reasons = ["the reference is NaN, or a wide tie can go any way"] if self.free else []
+        if self.hidden:
+            reasons.append(f"{self.dtype} rounding can change them wholly")
         return (
             f"{self.untested} of the {self.size} values of {self.name} were not tested: there "
             f"{', or '.join(reasons)}."

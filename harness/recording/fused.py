@@ -87,7 +87,7 @@ class Attention:
         if mask := given.get("attn_mask") or given.get("attn_bias") or given.get("bias"):
             join = _kept if mask.dtype == "bool" else operator.add
             scores = program.pointwise("add", Kind.ARITHMETIC, join, [scores, mask], self.inner)
-        corner = given.get("custom_mask_type") or TOP_LEFT * bool(given.get("is_causal"))
+        corner = given.get("custom_mask_type") or (TOP_LEFT if given.get("is_causal") else 0)
         if corner and "flash" in self.call.name and "for_cpu" not in self.call.name:
             corner = BOTTOM_RIGHT
         if not corner:

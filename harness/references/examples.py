@@ -250,7 +250,8 @@ def by_weights(op: Op) -> Op | None:
     returns, lengths = dict[str, str](), dict(op.lengths)
     for name, weight in weights.items():
         output = "d_" + re.sub(r"\W", "_", name)
-        output += "_" * sum(each.startswith(output) for each in returns) * (output in returns)
+        while output in returns:  # as a.b and a_b are
+            output += "_"
         axes = {f"{output}.{axis}": length for axis, length in enumerate(weight.shape)}
         returns[output], lengths = " ".join(axes), lengths | axes
     gradient = replace(

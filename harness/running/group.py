@@ -116,38 +116,32 @@ class _Group:
         tick: Callable[[], None],
     ) -> None:
         self.plans, self.place, self.allowance, self.tick = plans, place, allowance, tick
-        self.settings = settings = plans[0].spec.settings
+        self.settings, self.baseline = plans[0].spec.settings, baseline
         tester = tester_for(plans[0], place.kernels)
         self.space = tester.space
-        self.baseline, self.hunts, self.observers = baseline, list[Hunt](), list[Observer | None]()
-        for plan in plans:
-            runner = KernelRunner(
-                place.kernels.open(plan.spec), plan.spec.format, allowance.deadline
-            )
-            if any(plan.spec.target is target for target in place.spoilt):
-                runner.stop(StopReason.SPOILT)
-            entries = baseline.of(plan.blank_entry)
-            watched = entries or baseline.updating
-            observer = (
-                Observer(plan.blank_entry, self.space, baseline.updating) if watched else None
-            )
-            known = {region.kind for entry in entries for region in entry.regions}
-            from_file = settings.inputs is not None
-            tolerated = KINDS if baseline.updating else known
-            self.hunts.append(
-                Hunt(
-                    runner,
-                    self.space,
-                    tester.judge,
-                    settings.timeout,
-                    from_file,
-                    observer,
-                    tolerated,
-                )
-            )
-            self.observers.append(observer)
+        self.observers = [self._observer(plan) for plan in plans]
+        self.hunts = [
+            self._hunt(plan, tester.judge, observer)
+            for plan, observer in zip(plans, self.observers, strict=True)
+        ]
         self.skipped: Counter[str] = Counter()
         self.file: Coverage | None = None
+
+    def _observer(self, plan: Plan) -> Observer | None:
+        updating = self.baseline.updating
+        watched = updating or self.baseline.of(plan.blank_entry)
+        return Observer(plan.blank_entry, self.space, updating) if watched else None
+
+    def _hunt(self, plan: Plan, judge: Judge, observer: Observer | None) -> Hunt:
+        kernel = self.place.kernels.open(plan.spec)
+        runner = KernelRunner(kernel, plan.spec.format, self.allowance.deadline)
+        if any(plan.spec.target is target for target in self.place.spoilt):
+            runner.stop(StopReason.SPOILT)
+        entries = self.baseline.of(plan.blank_entry)
+        known = {region.kind for entry in entries for region in entry.regions}
+        tolerated = KINDS if self.baseline.updating else known
+        timeout, from_file = self.settings.timeout, self.settings.inputs is not None
+        return Hunt(runner, self.space, judge, timeout, from_file, observer, tolerated)
 
     def search(self) -> None:
         settings, space, until = self.settings, self.space, self.allowance.until()
@@ -211,7 +205,7 @@ class _Group:
             return replace(
                 plan.untested(stopped),
                 verdict="untested" if stopped else "pass",
-                notes=(note,) * bool(note),
+                notes=(note,) if note else (),
                 recorded=plan.blank_entry if self.baseline.updating else None,
                 gated=self.baseline.given,
             )

@@ -154,7 +154,7 @@ def _untestable(plan: Plan, hunt: Hunt, kernels: Kernels) -> str | None:
             if other(arguments, [CONTIGUOUS] * len(arguments)).failure != "exception":
                 return f"it does not support {plan.spec.dtype} ({message})"
     raised = f"every call raised {message.rstrip('.')}"
-    raised += f", at {failure.outcome.line}" * bool(failure.outcome.line)
+    raised += f", at {failure.outcome.line}" if failure.outcome.line else ""
     # Advice on calling fits only an error that the wrong kind or shape of array may cause.
     miscalled = message.startswith(("TypeError", "AttributeError", "ValueError", "AssertionError"))
     return f"{raised}. {call}. {CALLING}" if miscalled and not signature.lengths else raised

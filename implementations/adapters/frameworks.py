@@ -86,16 +86,16 @@ def _wrap_torch(spec: Spec, native: Function) -> Binding:
         convert = f"{raw} if a.dtype.name == {spec.dtype!r} else {convert}"
     lines = [f"torch.cuda.set_device({device!r})"] if device.startswith("cuda:") else []
     if device != "cpu":
-        lines.append(_MOVE.format(device=device))
-        convert = f"moved({convert})"
+        lines.append(_TO)
+        convert = f"to({convert}, {device!r})"
     lines.append(f"def kernel(*arrays):\n    return native(*({convert} for a in arrays))")
     return Binding(runner, Traits("\n".join(lines), guarded=True), runner.stopwatch, runner=runner)
 
 
-_MOVE = """\
-def moved(t):  # t.to() alone would lose the strides
+_TO = """\
+def to(t, place):  # t.to() alone would lose the strides
     span = 1 + sum((size - 1) * step for size, step in zip(t.shape, t.stride()))
-    return t.as_strided([span], [1]).to({device!r}).as_strided(t.shape, t.stride())"""
+    return t.as_strided([span], [1]).to(place).as_strided(t.shape, t.stride())"""
 
 
 def jax_precision(spec: Spec) -> contextlib.AbstractContextManager[Any]:
@@ -152,15 +152,9 @@ def _results(signature: Signature) -> str:
     return _listed(f"out_{name}" for name in (signature.forward or signature).returns)
 
 
-_CAST = """\
-def cast(t, dtype):  # t.to() alone would lose the strides
-    span = 1 + sum((size - 1) * step for size, step in zip(t.shape, t.stride()))
-    return t.as_strided([span], [1]).to(dtype).as_strided(t.shape, t.stride())"""
-
-
 def _torch_gradient(signature: Signature, forward: str) -> list[str]:
     outputs, cotangents = _outputs(
-        signature, "torch.ones_like({y})", "cast({g}, {y}.dtype).reshape_as({y})"
+        signature, "torch.ones_like({y})", "to({g}, {y}.dtype).reshape_as({y})"
     )
     inputs = [
         *signature.gradient_inputs,
@@ -174,7 +168,7 @@ def _torch_gradient(signature: Signature, forward: str) -> list[str]:
     if several:  # and so may an argument, as a teacher's logits are
         lists.append("materialize_grads=True")
     return [
-        *(_CAST.splitlines() if signature.cotangents else ()),
+        *(_TO.splitlines() if signature.cotangents else ()),
         *(f"{name}.requires_grad_()" for name in signature.gradient_inputs),
         f"{_results(signature)} = {forward}",
         *constant,

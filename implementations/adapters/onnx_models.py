@@ -72,7 +72,7 @@ def bind_operator(spec: Spec) -> Binding:
     if "labels" in names and spec.settings.axis == 0:
         raise UnsupportedError(f"onnxruntime's {spec.op} has no axis")
     (node, shape), element = _OPERATORS[spec.op], _TYPES[spec.dtype]
-    inputs = f"{element}[a, b] x" + ", int64[a] labels" * ("labels" in names)
+    inputs = f"{element}[a, b] x" + (", int64[a] labels" if "labels" in names else "")
     text = (
         f'<ir_version: 8, opset_import: ["" : 13]> model ({inputs}) => ({element}{shape} y) '
         f"{{ y = {node.format(axis=spec.settings.axis)} }}"
@@ -133,7 +133,7 @@ def bind_file(spec: Spec, path: str) -> Binding:
     if rows is None:
         lead[leading.index(None)] = -1
     feed = ", ".join(
-        f"{each.name!r}: {name}" + f".reshape(*{lead}, *{name}.shape[1:])" * reshaped
+        f"{each.name!r}: {name}" + (f".reshape(*{lead}, *{name}.shape[1:])" if reshaped else "")
         for each, name in zip(inputs, signature.arguments, strict=True)
     )
     call = f"session.run(None, {{{feed}}})" + ("[0]" if len(signature.returns) == 1 else "[:2]")

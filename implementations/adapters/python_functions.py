@@ -148,7 +148,7 @@ def _bind(spec: Spec, function: Callable[..., Any], setup: str, framework: str) 
         setup=setup,
         namespace=namespace,
         # KernelBench runs a solution so.
-        decorator="@torch.no_grad()\n" * bool(spec.settings.task and not differentiated(spec)),
+        decorator="@torch.no_grad()\n" if spec.settings.task and not differentiated(spec) else "",
     )
 
 
