@@ -30,7 +30,7 @@ class Band(NamedTuple):
 
     def overrun(self) -> str:
         """What was written into it, in words. Empty if nothing was."""
-        if self.bytes.min() == self.fill == self.bytes.max():
+        if all(int(each) == self.fill for each in self.bytes.aminmax()):
             return ""
         written = (self.bytes != self.fill).nonzero()[:, 0] + self.start
         first, last = (int(written[at]) // self.item_size for at in (0, -1))
