@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from ..core.dtypes import Array
 from ..core.errors import OutOfTimeError, UnsupportedError, UsageError
+from ..core.heap import importing
 from .builtin import BUILTINS
 from .kernel import Kernel, Outcome, Spec, T, Target, Traits
 from .loading import is_native, load
@@ -24,7 +25,8 @@ _loaded: dict[Spec, Kernel] = {}  # in the child
 
 
 def _load(spec: Spec) -> Traits:
-    _loaded[spec] = load(spec)
+    with importing():
+        _loaded[spec] = load(spec)
     return _loaded[spec].traits
 
 

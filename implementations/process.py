@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..core.errors import SoftfuzzError
+from ..core.heap import importing
 
 T = TypeVar("T")
 _START = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import serve; serve()"
@@ -139,8 +140,9 @@ def serve() -> None:
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=follow_parent, daemon=True).start()
-    for module in modules:
-        importlib.import_module(module)
+    with importing():
+        for module in modules:
+            importlib.import_module(module)
     while True:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # between requests there is nothing to end
         function, arguments = _receive(channel)

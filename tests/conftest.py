@@ -19,6 +19,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would go through all of PyTorch and JAX
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

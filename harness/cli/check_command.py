@@ -13,6 +13,7 @@ from typing import Any
 from ..baseline.store import Baseline, open_baseline, update_baseline
 from ..core.dtypes import USUAL_DTYPES
 from ..core.errors import UsageError
+from ..core.heap import importing
 from ..core.records import Cell, Interrupted, Run
 from ..core.settings import CHECK_DTYPES, OPTIONS, parse_bench, parse_jobs, parse_settings
 from ..core.signatures import Shape
@@ -169,9 +170,10 @@ def _run(
         half = any("bfloat16" in (job.settings.dtype or dtypes) for job in jobs)
         for job in jobs:
             kernels.prepare(job.target, *(["ml_dtypes"] if half else []))
-        if half:
-            importlib.import_module("ml_dtypes")
-        from ..running.runs import run_jobs
+        with importing():
+            if half:
+                importlib.import_module("ml_dtypes")
+            from ..running.runs import run_jobs
 
         try:
             return run_jobs(

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..core.errors import UsageError, describe, require
+from ..core.heap import importing
 from ..core.origins import raised_at
 from ..core.records import Cell
 from ..implementations.loading import load_function
@@ -22,6 +23,7 @@ HUB = "hf:"
 SAFE_TRANSFORMERS = (5, 3)
 
 
+@importing()
 def prepare(from_the_hub: bool) -> None:
     """Import what a target needs. It changes the process for good, so call it only in a child."""
     torch = require("torch", "torch")

@@ -159,3 +159,16 @@ def test_an_idle_target_gives_up_its_process_and_loads_again_when_called(write, 
             os.kill(pid, 0)
         assert call(first).failure is None
         assert first.traits.team != second.traits.team
+
+
+def test_a_kernels_own_garbage_is_still_collected(cli, write):
+    write(
+        "k.py",
+        """
+        import gc, scipy.special
+        def f(x):
+            assert gc.isenabled()
+            return scipy.special.softmax(x, -1)
+        """,
+    )
+    assert cli("check k.py:f --dtype float32 --quick --no-nan").returncode == 0
