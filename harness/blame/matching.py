@@ -1,14 +1,16 @@
 """Which suspect predicts a kernel's results, on values that it was not fitted to."""
 
 import enum
+import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..core.dtypes import Array, Format
+from . import epsilons
 from .changes import scaled
 from .fitting import least_squares, mildest
 from .observation import Observation, Suspect
@@ -123,8 +125,16 @@ def _candidates(
     """Each suspect, and whether it has a constant that was fitted to the failure."""
     failure = lineup.failure
     bounded = (each for family in lineup.families() for each in _bounded(lineup, family))
+    resized = (_resized(place, failure, lineup.format) for place in lineup.with_epsilons())
     factors = (_scaled(place, failure, lineup.format) for place in lineup.scalable())
-    for fitted, suspects in ((False, lineup.fixed()), (True, bounded), (True, factors)):
+    for fitted, suspects in (
+        # Epsilons go first, since before a norm any factor acts as another epsilon does.
+        (False, lineup.misplaced_epsilons()),
+        (True, resized),
+        (False, lineup.fixed()),
+        (True, bounded),
+        (True, factors),
+    ):
         for suspect in suspects:
             if sum(each.work for each in probes) > most_work:
                 return
@@ -148,13 +158,29 @@ def _bounded(lineup: Lineup, family: Family) -> list[Suspect]:
     return [family.suspect(c) for c in likely if low <= c <= high]
 
 
-def _scaled(place: ChangePoint, seen: Observation, format: Format) -> Suspect | None:
+def _fitted(
+    suspect: Callable[[float], Suspect], starts: Sequence[float], seen: Observation, format: Format
+) -> float | None:
     def misses(factor: float) -> Array:
-        predicted = seen.predicted(place.suspect(scaled(factor)), stored=False)
+        predicted = seen.predicted(suspect(factor), stored=False)
         return np.asarray(np.nan_to_num((predicted - seen.got) / seen.budget, posinf=0, neginf=0))
 
-    factor = seen.errors.max() < math.inf and least_squares(misses, [1.0], format)
+    return least_squares(misses, starts, format) if seen.errors.max() < math.inf else None
+
+
+def _scaled(place: ChangePoint, seen: Observation, format: Format) -> Suspect | None:
+    factor = _fitted(lambda c: place.suspect(scaled(c)), [1.0], seen, format)
     return place.suspect(scaled(factor, place.meets_an_exp)) if factor else None
+
+
+def _resized(place: ChangePoint, seen: Observation, format: Format) -> Suspect | None:
+    step, resized = place.step, functools.partial(epsilons.resized, place.step)
+    times = _fitted(lambda c: place.suspect(resized(c)), epsilons.STARTS, seen, format)
+    times = times or min(epsilons.STARTS)  # a floor that is never reached leaves nothing to fit
+    operands = [seen.exact[each] for each in step.operands]
+    if epsilons.stays_small(step, operands, resized(times)):
+        return place.suspect(resized(times))
+    return None
 
 
 def _looks_like_rounding(suspect: Suspect, seen: Observation) -> bool:

@@ -12,7 +12,7 @@ from ..core.arrays import row_sums
 from ..core.dtypes import FORMATS, Array, Format
 from ..core.program import Evaluate, Kind, Step, same
 from ..core.softmax_steps import SoftmaxSteps, peak
-from . import changes, softmax_changes
+from . import changes, epsilons, softmax_changes
 from .changes import HALVES, Change, Edit, after
 from .observation import Observation, StepName, Suspect
 from .softmax_changes import Variant
@@ -158,6 +158,8 @@ class Lineup:
         for place in (each for each in named if each.name == "sum"):
             yield from map(place.suspect, changes.narrow_sums(place.step.terms))
         yield from map(self._variant, self._of_softmaxes() if self.softmaxes else ())
+        for place in (each for each in self.with_epsilons() if not epsilons.is_a_norm(each.step)):
+            yield place.suspect(epsilons.left_out(place.step))
         for place in self.steps:
             if place.step.kind is Kind.PRODUCT and place.step.name == "matmul":
                 yield from map(place.suspect, changes.lost_tails(place.step.terms, product=True))
@@ -210,6 +212,21 @@ class Lineup:
                     Change("wrong-operand", f"{{}} read {other.words}", lambda function: function)
                 )
                 yield replace(suspect, misread=(at, other.sites[0]))
+
+    def with_epsilons(self) -> Iterator[ChangePoint]:
+        for place in self.steps:
+            guards = self.readers.get(place.step, set()) & {*_GUARDED, "pow"}
+            operands = [self.failure.exact[each] for each in place.step.operands]
+            if epsilons.is_a_norm(place.step) or (
+                guards and epsilons.has_one(place.step, operands)
+            ):
+                yield place
+
+    def misplaced_epsilons(self) -> Iterator[Suspect]:
+        for place in (each for each in self.with_epsilons() if each.name == "add"):
+            yield from map(
+                place.suspect, epsilons.misplacements(place.step, self.readers[place.step])
+            )
 
     def _is_a_mask(self, step: Step) -> bool:
         return not step.varies and changes.is_mask(self.failure.exact[step])
@@ -278,7 +295,7 @@ class Lineup:
             readers = self.readers.get(place.step, set()) if place in self.steps else set()
             if place.name in ("exp", "sum", "softmax") or readers & _GUARDED:
                 for bound in changes.EPSILONS:
-                    yield Family(bounding(place, "epsilon-or-clip", bound), tiny, 0.1)
+                    yield Family(bounding(place, "epsilon-or-clip", bound), tiny, epsilons.LARGEST)
             if readers & {*_ON_LOGITS, "exp"} and -np.inf in self.failure.exact[place.step]:
                 yield Family(bounding(place, "masking", changes.FINITE_MASK), format.largest, 1.0)
             if self.clues.values and (readers & {*_ON_LOGITS, "exp"} or "log" in place.name):

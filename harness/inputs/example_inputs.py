@@ -27,6 +27,8 @@ LARGEST_FACTOR, LARGEST_FLOAT16_FACTOR = 512.0, 16.0
 LARGEST_PRODUCT, LARGEST_FLOAT16_PRODUCT = 2000.0, 120.0
 FACTORS = (LARGEST_FACTOR, 4.0, 32.0, 1 / 16)
 OFFSETS = (32.0, -6.0, 256.0)  # times an argument's scale
+# Values whose variance is as small as a norm's usual epsilon, and then smaller than any.
+FAINT, FAINTEST = 2.0**-10, 2.0**-26
 TURNS_OF_ZEROS = 4  # each has zeros from another position on
 LABEL_GAPS = {"label-on-top": (3.0, 30.0), "label-far-below": (-200.0, -10.0)}
 
@@ -124,6 +126,12 @@ def _with_an_offset(offset: float, name: str, drawing: _Drawing) -> Arrays:
     return drawing.beside(**{name: drawing.ordinary(name) + offset * drawing.roles[name].scale})
 
 
+def _faint(size: float, names: list[str], drawing: _Drawing) -> Arrays:
+    """All of them at once, as a norm may take the sum of two."""
+    size, roles = drawing.limit(size, FAINT), drawing.roles
+    return drawing.beside(**{x: drawing.ordinary(x) * size / roles[x].scale for x in names})
+
+
 def _sparse_beside_dense(name: str, drawing: _Drawing) -> Arrays:
     role = drawing.roles[name]
     size = drawing.rng.choice((-1, 1)) * role.scale * drawing.rng.choice((1, 8))
@@ -163,6 +171,9 @@ def _ways(roles: Roles) -> Iterator[tuple[str, Callable[[_Drawing], Arrays]]]:
     averaged = [name for name, role in roles.items() if role.free and role.averaged]
     for offset, name in itertools.product(OFFSETS, averaged):
         yield f"{name} {offset:+g}", partial(_with_an_offset, offset, name)
+    if normalised := [name for name in averaged if roles[name].normalised]:
+        yield "faint", partial(_faint, FAINT, normalised)
+        yield "faintest", partial(_faint, FAINTEST, normalised)
     for first, second in itertools.combinations((name for name in roles if roles[name].free), 2):
         if roles[first].example.shape == roles[second].example.shape:
             yield f"{first} equal to {second}", partial(_equal, first, second)

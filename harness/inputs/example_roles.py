@@ -15,6 +15,7 @@ from ..core.program import MASKING, Kind, Program, Step
 from .roles import Role
 
 _MIXING = (Kind.SUM, Kind.PRODUCT, Kind.SOFTMAX)
+_ROOTS = ("sqrt", "rsqrt", "pow")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class ExampleRole(Role):
     # The slots that an integer argument leaves out of use, as in a cache. They may hold NaN.
     unused: Array | None = field(default=None, compare=False)
     averaged: bool = False  # it may meet a mean or a variance
+    normalised: bool = False  # and then an epsilon
 
     def format(self, tested: Format) -> Format:
         return FORMATS[self.dtype] if self.dtype else tested
@@ -170,6 +172,7 @@ class Uses:
     averaged: frozenset[int]  # it reaches a sum so, or an operator such as a norm
     exponents: frozenset[int]  # it reaches an exp that no maximum protects
     row_lengths: frozenset[int]  # of the softmaxes
+    has_norms: bool = True  # or may have: the root of a sum, or an operator such as a norm
 
     @classmethod
     def of(cls, program: Program) -> "Uses":
@@ -182,12 +185,14 @@ class Uses:
         # A softmax that is written out shows only as a reduction.
         reducing = of_kind(Kind.SOFTMAX) or of_kind(Kind.SUM)
         factors = into(of_kind(Kind.PRODUCT))
+        after_sums = program.downstream(of_kind(Kind.SUM))
         return cls(
             into(reducing) - factors,
             factors,
             into(of_kind(Kind.SUM, Kind.COMPOSITE)),
             _exponents(program),
             frozenset(step.terms for step in reducing),
+            program.has(Kind.COMPOSITE) or any(step.name in _ROOTS for step in after_sums),
         )
 
     @classmethod

@@ -37,7 +37,7 @@ MANY_STEPS, STEP_WORK = 200, 2**10
 # A snippet and the code that calls a kernel have these names already.
 TAKEN = {
     *("np", "torch", "jax", "sys"),
-    *("f", "g", "out", "kernel", "native", "moved", "backward", "cast", "floats", "listed"),
+    *("f", "g", "out", "kernel", "native", "to", "backward", "floats", "listed"),
 }
 # A cotangent as large as those of the ops would overflow the gradient of a dense product.
 LARGEST_COTANGENT = 16.0
@@ -166,6 +166,7 @@ def example_op(
             dtype=None if array.dtype.name == dtype else array.dtype.name,
             axis=axis,
             averaged=at in uses.averaged,
+            normalised=at in uses.averaged and uses.has_norms,
             layout=CONTIGUOUS if large else layout_of(examples[at]),
             unused=unused_slots(reference, arguments, at) if kind is Factor and not large else None,
         )
@@ -214,7 +215,7 @@ def _source(
     ways = example_inputs.samplers(roles, in_tiles=large).items()
     few = f"the reference takes so much work that only {turns} of {len(ways)} inputs were tried"
     return Source(
-        note=few * (turns < len(ways)),
+        note=few if turns < len(ways) else "",
         is_large=large,
         fit=_fitted,
         domain="other shapes, integers and masks than the examples'",

@@ -415,6 +415,6 @@ def only_the_five_largest(x):
     return logsumexp(np.sort(x, axis=1)[:, -5:])
 
 
-@mutant(None, "attention")
+@mutant("wrong-index", "attention")
 def values_of_the_next_key(q, k, v):
     return softmax(scores(q, k)) @ np.roll(v, 1, axis=2)
