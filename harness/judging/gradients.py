@@ -13,7 +13,7 @@ from ..core.program import Program
 from .comparison import Comparison
 from .pairing import Output
 
-SEED = 0
+SEED = 20210831  # no user's, or the cotangent would equal their input, and a norm's gradient be 0
 MOST_DRAWN = 2**20  # values of a cotangent; a larger one's rows overlap within so many
 
 

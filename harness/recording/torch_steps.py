@@ -18,7 +18,9 @@ from .torch_calls import Call, called_again, cast, number, with_its_axes_kept, w
 # Makes these steps: a loss's are then rounded one by one, a kink is a choice, and all can be cut.
 DECOMPOSED = {
     *("nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward", "nll_loss2d_backward"),
-    *("gelu", "threshold_backward", "hardtanh_backward", "leaky_relu_backward"),
+    *("gelu", "gelu_backward", "threshold_backward", "hardtanh_backward", "leaky_relu_backward"),
+    # Their sums cancel on a sparse row, which no noise on their operands would show.
+    *("native_layer_norm_backward", "native_group_norm_backward", "native_batch_norm_backward"),
     "stack",
 }
 FILLS = {"zeros": 0.0, "zero": 0.0, "ones": 1.0, "empty": math.nan, "empty_strided": math.nan}

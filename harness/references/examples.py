@@ -41,6 +41,8 @@ TAKEN = {
 }
 # A cotangent as large as those of the ops would overflow the gradient of a dense product.
 LARGEST_COTANGENT = 16.0
+# Times a norm's faintest values, a smaller one would underflow in one order of steps or another.
+LEAST_BESIDE_A_NORM = 2.0**-50
 
 
 def holds_floats(argument: Any) -> bool:
@@ -229,9 +231,12 @@ def _source(
 
 def _fitted(format: Format, case: Case, max_abs: float | None) -> Case:
     arrays = dict(case.arrays)
+    has_norms = any(isinstance(x, ExampleRole) and x.normalised for x in case.roles.values())
+    least = LEAST_BESIDE_A_NORM if has_norms else math.ulp(0)
     for name, role in case.roles.items():
         if not isinstance(role, ExampleRole):  # a cotangent
-            excess = np.maximum(row_sizes(arrays[name]) / LARGEST_COTANGENT, 1)
+            sizes = row_sizes(arrays[name])
+            excess = np.where(sizes > 0, sizes / sizes.clip(least, LARGEST_COTANGENT), 1)
             arrays[name] = format.round(wide(arrays[name]) / excess)
         elif max_abs and role.free:
             arrays[name] = np.asarray(role.format(format).saturate(wide(arrays[name]), max_abs))

@@ -37,10 +37,13 @@ def check(kernel, reference):
     ],
 )
 def test_it_fails_in_bfloat16_and_is_named(kernel, reference, words):
-    assert check(reference, reference).passed
     (finding,) = check(kernel, reference).findings
     assert finding.cause == "epsilon-or-clip"
     assert words in finding.mistake
+
+
+def test_the_same_epsilon_passes():
+    assert check(lambda x: rms(x - x.mean(-1, keepdim=True)), layer_norm).passed
 
 
 def test_assert_close_tells_an_epsilon_from_a_factor():

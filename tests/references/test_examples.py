@@ -94,3 +94,31 @@ def test_a_table_entry_that_is_one_off_is_a_wrong_index():
         lambda x, rows: reference(x, rows + 1), reference=reference, like=like, quick=True
     )
     assert result.findings[0].cause == "wrong-index"
+
+
+def _in_two_passes(x, axis, error=0.0):
+    """A norm whose gradient is so much too large."""
+    x = x + error * (x - x.detach())
+    centred = x - x.mean(axis, keepdim=True)
+    return centred / ((centred * centred).mean(axis, keepdim=True) + 1e-5).sqrt()
+
+
+@pytest.mark.usefixtures("one_search")
+def test_a_norms_gradient_may_cancel_in_its_own_way_on_a_sparse_row():
+    def reference(x):
+        return F.layer_norm(x, x.shape[-1:])
+
+    like = (torch.randn(6, 48, generator=torch.manual_seed(0)),)
+    options = {"reference": reference, "like": like, "framework": "torch", "grad": True}
+    assert softfuzz.check(lambda x: _in_two_passes(x, -1), **options).passed
+    assert not softfuzz.check(lambda x: _in_two_passes(x, -1, 1e-4), **options).passed
+
+
+def test_a_cotangent_is_not_the_input_that_a_common_seed_gives():
+    def reference(x):
+        return F.batch_norm(x, None, None, training=True)
+
+    x = torch.randn(46, 4, generator=torch.manual_seed(0)).requires_grad_()
+    softfuzz.assert_close(_in_two_passes(x, 0), reference, x, grad=True)
+    with pytest.raises(AssertionError, match=r"1\.0001 times"):
+        softfuzz.assert_close(_in_two_passes(x, 0, 1e-4), reference, x, grad=True)
