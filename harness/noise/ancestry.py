@@ -38,6 +38,8 @@ class Ancestry:
         """Whether it comes from constants, integers and arrays of zeros and ones alone."""
         if step.kind is Kind.GIVEN:
             return not step.varies or step.holds_zeros_and_ones
+        if step.is_backward and step.kind is Kind.SUM:
+            return False  # a kernel may scale a cotangent of ones before it adds that up
         is_a_choice = step.kind in (Kind.CHOICE, Kind.RANKING) or not step.holds_floats
         return is_a_choice or self.masks.issuperset(step.operands)
 

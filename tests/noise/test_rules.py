@@ -97,7 +97,7 @@ def in_a_plain_loop():
 
 
 def from_saved_results():
-    return from_the_zoo("Flash causal attention against sdpa", 1, "float16")
+    return from_the_zoo("Flash causal attention against sdpa", 4, "float16")
 
 
 def through_a_logsumexp():
