@@ -338,7 +338,8 @@ def plain_arithmetic() -> Iterator[None]:
 class Opaque:
     """Code that can only be called. It takes these arrays with floats of any one dtype."""
 
-    call: Callable[[Sequence[Array], str], list[Array]]  # from the arrays and a dtype
+    # From the arrays, a dtype, and perhaps a change to each weight that a matrix product takes.
+    call: Callable[..., list[Array]]
     arguments: Sequence[Array]
     true: list[Array]  # what it gives for them in float64
 

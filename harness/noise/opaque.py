@@ -1,24 +1,29 @@
 """The noise of code that can only be called, as far as it can be told from outside."""
 
+import math
 import random
-
+from collections.abc import Callable
+from typing import Any
 import numpy as np
 
 from ..budgets.precision import Precision
+from ..core.arrays import AnyArray, as_float64, holds_floats, namespace
 from ..core.dtypes import FORMATS, Array, is_float, wide
+from ..core.naming import dtype_name
 from ..core.program import Opaque, zeros_and_ones
 from ..core.records import REALISTIC
 from ..core.softmax_steps import peak
-from .rounding import FUNCTION_LOSS
+from .rounding import FUNCTION_LOSS, LOUD_BITS, is_loud
 from .runs import lost
 from .scatter import INFINITE, RandomRounding
 
 FLOAT32 = FORMATS["float32"]
+PRODUCT_HEADROOM = 16  # times its largest operand, that a product's running total may reach
 FEW_UNITS = 20  # bits of float32 that its arguments keep, so that each call rounds anew
 
 
 class OpaqueNoise:
-    """The code's own float32 errors, scaled to the dtype, and those of rounding its arguments."""
+    """The code's own float32 errors, scaled to the dtype, and those of rounding what it reads."""
 
     def __init__(self, opaque: Opaque, precision: Precision) -> None:
         self.opaque, self.precision, self.true = opaque, precision, opaque.true
@@ -35,29 +40,43 @@ class OpaqueNoise:
         )
 
     def is_loud(self, seed: int) -> bool:
-        return False
+        return is_loud(seed)
 
-    def _call(self, floats: dict[int, Array], dtype: str) -> list[Array]:
+    def _call(
+        self, floats: dict[int, Array], dtype: str, moved: Callable[[Any], Any] | None = None
+    ) -> list[Array]:
         """A call in which an output has another shape tells nothing of its errors."""
         arguments = [floats.get(at, x) for at, x in enumerate(self.opaque.arguments)]
-        pairs = zip(self.opaque.call(arguments, dtype), self.true, strict=True)
+        pairs = zip(self.opaque.call(arguments, dtype, moved), self.true, strict=True)
         return [each if each.shape == true.shape else true for each, true in pairs]
 
     def stray(self, seed: int) -> list[Array]:
         scatter = RandomRounding(random.Random(seed), coherent=seed % 2 == 1, flushes=False)
+        steps, sums, lost_bits = self.precision.steps, self.precision.sums, LOUD_BITS * is_loud(seed)
+
+        def moved_weight(x: AnyArray) -> AnyArray:
+            """The arguments have been widened. What is still in their dtype is the code's own."""
+            if dtype_name(x) != self.precision.inputs.name:
+                return x
+            return scatter(as_float64(x), steps.precision - lost_bits, steps)
+
         near, moved = dict(self._floats), dict(self._floats)
         for at, x in self._floats.items():
             if not zeros_and_ones(x):
                 near[at] = wide(np.asarray(scatter(x, FEW_UNITS, FLOAT32), np.float32))
-                moved[at] = x + self._rounding_of(x, scatter)
-        outputs = self._call(moved, "float64")
-        own = zip(self._call(near, "float32"), self._call(near, "float64"), strict=True)
-        steps, sums = self.precision.steps, self.precision.sums
+                moved[at] = x + self._rounding_of(x, scatter) * 2**lost_bits
+        outputs = self._call(moved, "float64", moved_weight)
+        # A model that takes only tokens must round anew too.
+        nudge = 1 + scatter.random.random() * 2.0**-FEW_UNITS
+        in_float32, in_float64 = (
+            self._call(near, dtype, lambda x: as_float64(x) * nudge if holds_floats(x) else x)
+            for dtype in ("float32", "float64")
+        )
         gain = (steps.unit + sums.unit * self._units_of_a_plain_sum(scatter, seed)) / FLOAT32.unit
-        bits = min(steps.precision, sums.precision - FUNCTION_LOSS)
-        for at, (narrow, exact) in enumerate(own):
+        bits = min(steps.precision, sums.precision - FUNCTION_LOSS) - lost_bits
+        for at, (narrow, exact) in enumerate(zip(in_float32, in_float64, strict=True)):
             if is_float(exact):
-                error = np.nan_to_num(narrow - exact, posinf=0, neginf=0)
+                error = np.nan_to_num(narrow - exact, posinf=0, neginf=0) * 2**lost_bits
                 outputs[at] = scatter(np.asarray(outputs[at] + gain * error), bits, steps)
         return outputs
 
@@ -81,4 +100,10 @@ class OpaqueNoise:
         return float(np.abs(np.nan_to_num(shares)).max(initial=0)) / self.precision.sums.unit / 2
 
     def overflowing(self) -> list[Array]:
-        return list(map(lost, self._native, self.true))
+        """A product near the end of the range overflows in some order of its sum."""
+        largest = self.precision.largest_step / PRODUCT_HEADROOM
+
+        def within_range(x: AnyArray) -> AnyArray:
+            return namespace(x).where(abs(x) > largest, math.nan, x) if holds_floats(x) else x
+
+        return list(map(lost, self._call(self._floats, "float32", within_range), self.true))

@@ -215,7 +215,7 @@ def stored_scaled_down(run: Rounding, step: Step, operands: Arrays, result: AnyA
         return result
 
     def stored(operand: Step, x: AnyArray) -> AnyArray:
-        if operand not in run.ancestry.multiplied:
+        if operand not in run.ancestry.multiplied or not operand.holds_floats:
             return x
         grid = format.smallest / SMALLEST_SCALE
         kept = xp.round(x / grid) * grid
@@ -253,12 +253,15 @@ def with_ties_going_any_way(run: Rounding, step: Step, operands: Arrays) -> Arra
 
 ROUNDED_KINDS = tuple(kind for kind in Kind if kind not in EXACT_KINDS)
 SUMS = ("sum", "sum of exponentials", "sum in a gradient")  # the last two are within a softmax
+FAST_FUNCTIONS = ("log", "log2", "log10", "tanh", "erf", "sin", "cos")
+# Kernels write these as they are defined, with log(1 + exp(x)) or exp(x) − 1.
+THROUGH_ONE = ("softplus", "log_sigmoid_forward", "logaddexp", "logaddexp2", "elu", "celu")
 RULES = [
     Rule(ROUNDED_KINDS, before=rounded_on_the_way_in),
     Rule((Kind.FUNCTION,), before=scaled_for_a_fast_function),
     Rule(("exp",), before=from_running_totals),
     Rule(("pow", "sqrt", "rsqrt", "log"), before=never_below_zero),
-    Rule(("log", "log2", "log10", "tanh", "erf", "sin", "cos"), after=off_near_zero),
+    Rule((*FAST_FUNCTIONS, *THROUGH_ONE), after=off_near_zero),
     Rule(("exp", "exp2"), after=approximate),
     Rule((Kind.COMPOSITE,), before=with_unknown_steps_inside),
     Rule((*SUMS, "cumsum"), after=in_a_plain_loop),

@@ -76,7 +76,7 @@ def without_tf32(name: str, function: Callable[..., torch.Tensor]) -> Callable[.
     def product(*operands: torch.Tensor) -> torch.Tensor:
         if operands[0].dtype != torch.float32 or not may_use_tf32(name, operands[0].device):
             return function(*operands)
-        return function(*(x.double() for x in operands)).float()
+        return function(*(x.double() if x.is_floating_point() else x for x in operands)).float()
 
     return product
 
@@ -122,13 +122,14 @@ def called_again(call: Call, at: int) -> Step:
     args = mapped(slot, call.args)
     kwargs = {name: mapped(slot, x) if name != "alpha" else x for name, x in call.kwargs.items()}
     copies = operator._schema.is_mutable or "batch_norm" in call.name
+    packs = call.name == "view_as_complex"  # it needs each value's two parts side by side
 
     def run(*tensors: torch.Tensor) -> torch.Tensor:
         dtype = next((each.dtype for each in tensors if each.is_floating_point()), torch.float64)
 
         def filled(value: Any) -> Any:
             if isinstance(value, _Slot):
-                tensor = tensors[value.at]
+                tensor = tensors[value.at].contiguous() if packs else tensors[value.at]
                 return tensor.item() if value.is_a_number else tensor.clone() if copies else tensor
             return dtype if isinstance(value, torch.dtype) and value.is_floating_point else value
 
@@ -146,6 +147,8 @@ def called_again(call: Call, at: int) -> Step:
         return outputs[at]
 
     name = "amax" if call.name == "max" and not pointwise else call.name
+    if kind is Kind.COMPOSITE and name in ("sum", "cumsum"):
+        name += " along any axis"  # a step of the plain name works along the last
     is_real_view = kind is Kind.VIEW and not result.is_complex()
     step = Step(
         "view" if kind is Kind.VIEW else name,

@@ -37,10 +37,11 @@ from .restoring import as_found
 from .results import OpaqueError, Tree, flattened
 from .torch_calls import Call
 from .torch_memory import Memory
-from .widening import Widening
+from .widening import WideWeights, Widening
 
 # An operator on this many values is recorded without being run, which spares its time and memory.
 HUGE = 2**21
+PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "convolution", "_grouped_mm"}
 ESCAPES = {"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"}
 
 
@@ -241,20 +242,34 @@ def record(
 
 
 class _Called(Widening):
+    def __init__(self, dtype: torch.dtype, moved: Callable[[Any], Any] | None) -> None:
+        super().__init__(dtype, "cpu")
+        self.moved = moved
+
     def called(self, operator: Any, args: Any, kwargs: Any) -> Any:
         _refuse(operator, args, kwargs)
+        if self.moved and name_of(operator) in PRODUCTS and not operator._schema.is_mutable:
+            args = with_tensors(self.moved, args)
         return super().called(operator, args, kwargs)
 
 
 def called(
-    call: Callable[..., Any], arguments: Sequence[Any], dtype: str
+    call: Callable[..., Any],
+    arguments: Sequence[Any],
+    dtype: str,
+    moved: Callable[[Any], Any] | None = None,
 ) -> tuple[Tree, list[Any]]:
-    """Run code that can't be recorded, on arrays of this dtype."""
+    """Run code that can't be recorded, on arrays of this dtype.
+
+    `moved` may change each operand of a product, before it is widened.
+    """
     tensors, default = _tensors(arguments, None), torch.get_default_dtype()
-    torch.set_default_dtype(getattr(torch, dtype))
+    wide, is_differentiated = getattr(torch, dtype), hasattr(call, "is_differentiated")
+    weights = WideWeights(wide, moved) if is_differentiated else contextlib.nullcontext()
+    torch.set_default_dtype(wide)
     try:
         with eagerly(), as_found(call, tensors), torch._C._DisableAutocast(), _Functions():
-            with _Called(getattr(torch, dtype), "cpu"):
+            with _Called(wide, moved), weights:
                 tree, results = flattened(call(*tensors))
             return tree, [as_array(each).copy() for each in results]
     finally:
@@ -291,5 +306,5 @@ def differentiated(
                 outputs, inputs, seeds, retain_graph=True, materialize_grads=True
             )
 
-    gradients.__wrapped__ = call  # type: ignore[attr-defined]
+    vars(gradients).update(__wrapped__=call, is_differentiated=True)
     return gradients

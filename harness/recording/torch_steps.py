@@ -14,6 +14,7 @@ from ..core.program import Kind, Program, Step
 from ..core.softmax_steps import SOUND
 from .operators import instances
 from .torch_calls import Call, called_again, cast, number, with_its_axes_kept, without_tf32
+from .widening import grouped_product
 
 # Makes these steps: a loss's are then rounded one by one, a kink is a choice, and all can be cut.
 DECOMPOSED = {
@@ -33,10 +34,11 @@ def steps_of(call: Call) -> list[Step]:
     name = call.name.removeprefix("new_").removesuffix("_like")
     sizes = [each.size for each in instances(Step, call.args)] + [x.numel() for x in call.results]
     rule = COPIES.get(name)
-    if all(sizes) and "out" not in call.kwargs:
+    options = {key: each for key, each in call.kwargs.items() if key != "out"}
+    if all(sizes):
         rule = rule or VIEWS.get(name)
         rule = rule or (ON_FLOATS.get(name) if call.results[0].is_floating_point() else None)
-    if rule and (made := rule(call, *call.args, **call.kwargs)):
+    if rule and (made := rule(call, *call.args, **options)):
         return made if isinstance(made, list) else [made]
     kept = with_its_axes_kept(call) if all(sizes) else call
     return [
@@ -134,6 +136,17 @@ def _product(call: Call, a: Step, b: Step, *rest: Any) -> Step:
     step = product(a, b, call.dtype)
     step.in_tf32 = call.in_tf32
     return program.reshaped(step, call.shape)
+
+
+def _grouped_product(
+    call: Call, a: Step, b: Step, offs: Step | None = None, *rest: Any, **options: Any
+) -> Step:
+    if offs is None:
+        return _product(call, a, b)
+    function, terms = without_tf32("matmul", grouped_product), a.shape[-1]
+    step = Step(call.name, Kind.PRODUCT, function, [a, b, offs], call.shape, call.dtype, terms)
+    step.operator, step.in_tf32 = call.name, call.in_tf32
+    return step
 
 
 def scaled(x: Step, factor: float, dtype: str) -> Step:
@@ -250,6 +263,7 @@ ON_FLOATS: dict[str, Rule] = {
     **dict.fromkeys(("addmm", "baddbmm", "addmv"), _product_and_sum),
     **dict.fromkeys(("_softmax", "_log_softmax"), _softmax),
     **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), _softmax_backward),
+    "_grouped_mm": _grouped_product,
     "cat": _cat,
     "embedding": _embedding,
     "slice_backward": _slice_backward,

@@ -1,10 +1,13 @@
 """Run PyTorch code with every float in one dtype, whatever the code casts to or holds."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-from .operators import Mode, changed_by, mapped
+from .operators import Mode, changed_by, mapped, name_of, named
 
 
 class Widening(Mode):
@@ -26,4 +29,45 @@ class Widening(Mode):
 
         if operator is torch.ops.aten.embedding.default:  # only a few of its rows are read
             return widened(operator(*args, **kwargs))
+        if name_of(operator) == "_grouped_mm":
+            given = named(operator, args, kwargs)
+            return grouped_product(widened(given["self"]), widened(given["mat2"]), given["offs"])
         return operator(*mapped(widened, args), **mapped(widened, kwargs))
+
+
+class WideWeights(TorchFunctionMode):
+    """Autograd rounds a weight's gradient to the weight's dtype, so a wide copy stands in for it."""
+
+    def __init__(self, dtype: torch.dtype, moved: Callable[[Any], Any] | None) -> None:
+        super().__init__()
+        self.dtype, self.moved = dtype, moved
+        self._copies: dict[torch.Tensor, torch.Tensor] = {}
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(torch.nn.Parameter, self._copy, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def _copy(self, weight: torch.Tensor) -> torch.Tensor:
+        if weight.requires_grad and weight not in self._copies:
+            with torch.enable_grad():
+                self._copies[weight] = weight.to("cpu", self.dtype, copy=True)
+            if self.moved:
+                self._copies[weight].data = self.moved(weight.detach()).to("cpu", self.dtype)
+        return self._copies.get(weight, weight)
+
+
+def grouped_product(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor | None) -> torch.Tensor:
+    """One matrix product for each expert, as `grouped_mm` gives them. That has no float64."""
+    if ends is None:
+        return a @ b
+    if a.ndim == 3:  # the groups are columns of b
+        return grouped_product(b.mT, a.mT, ends).mT
+    cuts = ends.tolist()
+    if b.ndim == 2:  # they are terms of the sum, as in the gradient of the weights
+        pairs = zip(a.tensor_split(cuts, 1)[:-1], b.tensor_split(cuts)[:-1], strict=True)
+        return torch.stack([x @ y for x, y in pairs])
+    *groups, rest = a.tensor_split(cuts)
+    products = [rows @ weights for rows, weights in zip(groups, b, strict=True)]
+    return torch.cat([*products, a.new_zeros(len(rest), b.shape[-1])])

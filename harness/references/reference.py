@@ -87,13 +87,17 @@ class Reference:
     def _opaque(self, arguments: Sequence[Any], reason: str) -> tuple[Tree, Opaque]:
         arrays = [as_array(each) for each in leaves(arguments) if dtype_name(each)]
 
-        def called(given: Sequence[Array], dtype: str) -> tuple[Tree, list[Array]]:
+        def called(
+            given: Sequence[Array], dtype: str, moved: Callable[[Any], Any] | None = None
+        ) -> tuple[Tree, list[Array]]:
             copies = (floats_as(each, dtype).copy() for each in given)
             nested = with_leaves(lambda x: next(copies) if dtype_name(x) else x, arguments)
             try:
                 with warnings.catch_warnings(action="ignore"):
                     if self.library == "numpy":
                         tree, results = flattened(self.call(*nested))
+                    elif self.library == "torch":
+                        tree, results = _recorder("torch").called(self.call, nested, dtype, moved)
                     else:
                         tree, results = _recorder(self.library).called(self.call, nested, dtype)
             except UsageError:
@@ -110,7 +114,7 @@ class Reference:
             return tree, [floats_as(as_array(each), np.float64) for each in results]
 
         tree, true = called(arrays, "float64")
-        return tree, Opaque(lambda given, dtype: called(given, dtype)[1], arrays, true)
+        return tree, Opaque(lambda *given: called(*given)[1], arrays, true)
 
     @property
     def module(self) -> Any:

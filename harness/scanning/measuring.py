@@ -251,7 +251,7 @@ def _turned_share(got: Array, true: Array, scores: Array) -> float:
     """Of a router's choices, those that have turned, and not by a near tie. One may."""
     count = true.shape[1] if true.shape[1] < scores.shape[1] else max(1, scores.shape[1] // 8)
     chosen, best = (np.take_along_axis(scores, each[:, :count], 1) for each in (got, true))
-    sign = 1 if best.mean() >= np.mean(scores, where=np.isfinite(scores)) else -1
+    sign = -1 if (best.max(axis=1) < scores.max(axis=1)).any() else 1  # it may take the lowest
     chosen, scores, last = sign * chosen, sign * scores, (sign * best).min(axis=1, keepdims=True)
     passed_over = (scores[:, None, :] > chosen[:, :, None]).sum(axis=2) - count
     spread = np.std(scores, axis=1, keepdims=True, where=np.isfinite(scores))
