@@ -14,7 +14,7 @@ from .text import LABEL_WIDTH, labelled, number, printable, wrapped
 REAL = f"within ±{REALISTIC:g}"
 # What a user promises, or allows, with each option that `passes_with` may hold.
 _MEANINGS = {
-    "--max-abs": "no logit lies beyond ±{}",
+    "--max-abs": "no value lies beyond ±{}",
     "--max-n": "no row is longer than {}",
     "--max-rows": "no batch has more than {} rows",
     "--no-nan": "no logit is NaN or +inf",

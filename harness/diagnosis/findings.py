@@ -15,6 +15,7 @@ from ..search.tester import Tester
 from ..search.trial import VALUE_KINDS, Trial
 
 LARGEST_KEPT = 2**13  # elements of an input from before shrinking
+MOST_NAMED = 5  # results; a module may have a gradient for each of hundreds of parameters
 
 
 def finding_of(
@@ -82,7 +83,10 @@ def _outputs(space: Space, trial: Trial) -> str:
         return ""
     ends = np.cumsum([value.size for value in trial.outcome.values])
     parts = zip(space.op.returns, np.split(trial.measure.used[0], ends[:-1]), strict=True)
-    *first, last = (f"{name} is {'wrong' if used.max() > 1 else 'right'}" for name, used in parts)
+    wrong = {name: used.max() > 1 for name, used in parts}
+    if len(wrong) > MOST_NAMED:
+        return f"{sum(wrong.values())} of its {len(wrong)} results are wrong: "
+    *first, last = (f"{name} is {'wrong' if wrong[name] else 'right'}" for name in wrong)
     return f"{', '.join(first)} and {last}: "
 
 

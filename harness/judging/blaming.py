@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -29,7 +30,11 @@ def cause_of(comparison: Comparison, mismatches: Mapping[int, Mismatch]) -> dict
     if not isinstance(comparison.record, Program):
         return fields
     # Whatever becomes of the diagnosis, the failure stands.
-    with plain_arithmetic(), contextlib.suppress(Exception):
+    with (
+        plain_arithmetic(),
+        warnings.catch_warnings(action="ignore"),
+        contextlib.suppress(Exception),
+    ):
         piece = _around_the_worst(comparison, mismatches)
         if max(piece.program.work, *(step.size for step in piece.program.steps)) <= LARGEST:
             fields["hints"] = _accepting(comparison, piece)

@@ -11,6 +11,7 @@ FEWEST_TURNS = 6  # a gradient's two or three products with an exp are no recurr
 class Ancestry:
     computed: set[Step] = field(default_factory=set)  # it, or some step before it, has rounded
     multiplied: set[Step] = field(default_factory=set)  # it, or some step before it, is a product
+    sorted: set[Step] = field(default_factory=set)  # it, or some step before it, is a sort
     masks: set[Step] = field(default_factory=set)
     in_float8: set[Step] = field(default_factory=set)  # it holds such values, perhaps scaled
     weights: set[Step] = field(default_factory=set)  # it holds a softmax's results
@@ -21,6 +22,7 @@ class Ancestry:
         ancestry = cls(
             computed=program.downstream(x for x in program.steps if x.kind not in EXACT_KINDS),
             multiplied=program.downstream(x for x in program.steps if x.kind is Kind.PRODUCT),
+            sorted=program.downstream(x for x in program.steps if x.name == "sort" and x.varies),
             decays=_decays(program),
         )
         for step in program.steps:
@@ -45,7 +47,8 @@ class Ancestry:
 
     def is_a_recomputed_total(self, step: Step) -> bool:
         """A fused backward pass takes such a sum from saved results, and not from its own terms."""
-        adds = step.name in ("sum", "softmax_backward")
+        # Where tokens are sorted by their experts, a turned choice moves each to another row.
+        adds = step.name == "softmax_backward" or (step.name == "sum" and step not in self.sorted)
         return adds and step.is_backward and step in self.multiplied
 
 

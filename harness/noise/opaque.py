@@ -1,13 +1,13 @@
 """The noise of code that can only be called, as far as it can be told from outside."""
 
-import math
 import random
 from collections.abc import Callable
 from typing import Any
+
 import numpy as np
 
 from ..budgets.precision import Precision
-from ..core.arrays import AnyArray, as_float64, holds_floats, namespace
+from ..core.arrays import AnyArray, as_float64, holds_floats
 from ..core.dtypes import FORMATS, Array, is_float, wide
 from ..core.naming import dtype_name
 from ..core.program import Opaque, zeros_and_ones
@@ -52,7 +52,11 @@ class OpaqueNoise:
 
     def stray(self, seed: int) -> list[Array]:
         scatter = RandomRounding(random.Random(seed), coherent=seed % 2 == 1, flushes=False)
-        steps, sums, lost_bits = self.precision.steps, self.precision.sums, LOUD_BITS * is_loud(seed)
+        steps, sums, lost_bits = (
+            self.precision.steps,
+            self.precision.sums,
+            LOUD_BITS * is_loud(seed),
+        )
 
         def moved_weight(x: AnyArray) -> AnyArray:
             """The arguments have been widened. What is still in their dtype is the code's own."""
@@ -100,10 +104,12 @@ class OpaqueNoise:
         return float(np.abs(np.nan_to_num(shares)).max(initial=0)) / self.precision.sums.unit / 2
 
     def overflowing(self) -> list[Array]:
-        """A product near the end of the range overflows in some order of its sum."""
-        largest = self.precision.largest_step / PRODUCT_HEADROOM
+        """A product near the end of the range may overflow, and what that spoils is not known."""
+        largest, near_the_end = self.precision.largest_step / PRODUCT_HEADROOM, []
 
-        def within_range(x: AnyArray) -> AnyArray:
-            return namespace(x).where(abs(x) > largest, math.nan, x) if holds_floats(x) else x
+        def noted(x: AnyArray) -> AnyArray:
+            near_the_end.append(holds_floats(x) and bool((abs(as_float64(x)) > largest).any()))
+            return x
 
-        return list(map(lost, self._call(self._floats, "float32", within_range), self.true))
+        pairs = zip(self._call(self._floats, "float32", noted), self.true, strict=True)
+        return [lost(native, true) | any(near_the_end) for native, true in pairs]

@@ -25,6 +25,7 @@ _NAMES = {
     Kind.CHOICE: "ceil floor floor_divide fmod frac heaviside remainder round sgn sign trunc",
 }
 KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "convolution", "_grouped_mm"}
 # These read across the axes that their `dim` names, and across no other.
 ALONG_A_DIM = {
     *("all", "amin", "any", "argmax", "argmin", "cat", "cummax", "cummin", "cumprod", "flip"),

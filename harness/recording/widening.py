@@ -7,7 +7,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from .operators import Mode, changed_by, mapped, name_of, named
+from .operators import Mode, changed_by, instances, mapped, name_of, named, with_tensors
+
+PUTTING = {"index_put", "index_copy", "index_add", "scatter", "scatter_add", "masked_scatter"}
 
 
 class Widening(Mode):
@@ -19,12 +21,16 @@ class Widening(Mode):
     def called(self, operator: Any, args: Any, kwargs: Any) -> Any:
         if operator.namespace == "higher_order":
             return operator(*args, **kwargs)
-        changed = changed_by(operator, args, kwargs) if operator._schema.is_mutable else ()
+        changed = changed_by(operator, args, kwargs) if operator._schema.is_mutable else []
+
+        # What is put into a narrow tensor, such as a cache, must have that one's dtype.
+        puts = changed and changed[0].is_floating_point() and name_of(operator) in PUTTING
+        dtype = changed[0].dtype if puts else self.dtype
 
         def widened(x: Any) -> Any:
             if isinstance(x, torch.Tensor) and x.is_floating_point():
                 stays = operator.is_view or any(x is each for each in changed)
-                return x if stays else x.to(self.device, self.dtype)
+                return x if stays else x.to(self.device, dtype)
             return self.dtype if isinstance(x, torch.dtype) and x.is_floating_point else x
 
         if operator is torch.ops.aten.embedding.default:  # only a few of its rows are read
@@ -35,8 +41,23 @@ class Widening(Mode):
         return operator(*mapped(widened, args), **mapped(widened, kwargs))
 
 
+class WideConvolutions(TorchFunctionMode):
+    """A convolution refuses a bias of another dtype before `Widening` gets to see it."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(function, "__name__", "").startswith("conv"):
+            args, kwargs = with_tensors(lambda x: x.to(self.dtype), [args, kwargs])
+        return function(*args, **kwargs or {})
+
+
 class WideWeights(TorchFunctionMode):
-    """Autograd rounds a weight's gradient to the weight's dtype, so a wide copy stands in for it."""
+    """Autograd gives a weight's gradient the weight's dtype, so a wide copy stands in for it."""
 
     def __init__(self, dtype: torch.dtype, moved: Callable[[Any], Any] | None) -> None:
         super().__init__()
@@ -46,8 +67,9 @@ class WideWeights(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(torch.nn.Parameter, self._copy, (args, kwargs or {}))
-        return function(*args, **kwargs)
+        if instances(torch.nn.Parameter, [args, kwargs]):
+            args, kwargs = tree_map_only(torch.nn.Parameter, self._copy, (args, kwargs))
+        return function(*args, **kwargs or {})
 
     def _copy(self, weight: torch.Tensor) -> torch.Tensor:
         if weight.requires_grad and weight not in self._copies:

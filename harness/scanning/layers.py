@@ -28,13 +28,14 @@ from ..recording.operators import (
     results_of,
 )
 from ..recording.storages import Place, Storages, is_whole, whole_of
-from ..recording.torch_calls import KINDS
+from ..recording.torch_calls import KINDS, PRODUCTS
 from ..reports.text import percent
 from .faults import words
 from .gathering import SOFTMAXES
 from .tracking import is_view
 
 AT_ONCE = 2**20  # values that are compared
+FEW = 8  # so few sums may all cancel by chance, which makes any rounding large beside them
 WITNESSES = 16  # values of a result, by which a write from outside PyTorch is noticed
 
 
@@ -52,6 +53,7 @@ def row_errors(got: torch.Tensor, true: torch.Tensor) -> torch.Tensor:
             wide = wide.where(~is_mask, some).double()
             off = (some - wide).where(some != wide, 0).nan_to_num(math.inf).norm(dim=-1)
             size = wide.nan_to_num(0, 0, 0).norm(dim=-1)
+        size = size.clamp(min=size.mean()) if width < FEW else size
         shares.append((off / size.clamp(min=torch.finfo(got.dtype).tiny)).clamp(max=1))
     return torch.cat(shares)
 
@@ -197,6 +199,8 @@ class Shadows:
     def leave(self, module: str, result: Any) -> None:
         pairs = [(x, self._shadow(x)) for x in float_tensors_in(result)]
         call = self._calls.pop()
+        if call.steps and call.steps[-1].name in PRODUCTS:  # as of a gate, for one token
+            pairs = [(x, shadow) for x, shadow in pairs if x.numel() >= FEW]
         errors = [row_errors(x, shadow) for x, shadow in pairs if shadow is not None]
         if not errors:
             return

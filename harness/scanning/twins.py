@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn import Module, functional
+from torch.nn import Linear, Module, functional
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
@@ -16,9 +16,9 @@ from ..core.errors import describe
 from ..core.records import SITE_LIMIT, Layer, ModelOutput
 from ..core.thinning import Thinning
 from ..recording.restoring import as_found
-from ..recording.widening import Widening
+from ..recording.widening import WideConvolutions, Widening
 from ..reports.text import percent
-from .layers import AT_ONCE, float_tensors_in, keep_the_worst, row_errors
+from .layers import AT_ONCE, FEW, float_tensors_in, keep_the_worst, row_errors
 from .watching import Watcher, logits_in
 
 MOST_TOKENS = 512  # rows of logits that are kept of a call, and compared
@@ -40,6 +40,7 @@ def plain_run(model: Module, args: Any, kwargs: Any, dtype: torch.dtype | None =
         if dtype:
             widening.enter_context(torch._C._DisableAutocast())
             args, kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs))
+            widening.enter_context(WideConvolutions(dtype))
             widening.enter_context(Widening(dtype))
         return model(*args, **kwargs)
 
@@ -170,6 +171,8 @@ class Twins:
                 self.outputs += [output] if output else []
                 return
             pairs = zip(float_tensors_in(result), float_tensors_in(true), strict=False)
+            if isinstance(self.pairs[module], Linear) and true.numel() < FEW:
+                return
             if errors := [row_errors(x, y).mean() for x, y in pairs if x.shape == y.shape][:1]:
                 keep_the_worst(self.layers, Layer(self.watcher.names[module], float(errors[0])))
 

@@ -193,3 +193,24 @@ def test_a_sound_kernel_needs_the_rule_and_a_wrong_one_fails_with_it(rule, monke
         monkeypatch.setattr(rules, "RULES", [each for each in rules.RULES if each is not rule])
         with pytest.raises((AssertionError, UserWarning), match=r"should be|not tested"):
             judge(1)
+
+
+@pytest.mark.parametrize(
+    ("reference", "kernel"),
+    [
+        (F.softplus, lambda x: (1 + x.exp()).log()),
+        (F.logsigmoid, lambda x: x.clamp(max=0) - (1 + (-x.abs()).exp()).log()),
+        (F.elu, lambda x: x.where(x > 0, x.exp() - 1)),
+    ],
+)
+def test_a_function_may_be_written_as_it_is_defined(reference, kernel):
+    x = torch.linspace(-2.6, 2.6, 1000) ** 3
+    softfuzz.assert_close(kernel(x), reference, x)
+    with pytest.raises(AssertionError, match="should be"):
+        softfuzz.assert_close(kernel(x) + 1e-5, reference, x)
+
+
+def test_a_reference_that_asks_for_log1p_is_held_to_it():
+    x = torch.linspace(-18, 0, 100)
+    with pytest.raises(AssertionError, match="should be"):
+        softfuzz.assert_close((1 + x.exp()).log(), lambda x: x.exp().log1p(), x)

@@ -85,6 +85,8 @@ STEPS = [
     lambda x: x.clone().unsqueeze_(0).transpose_(1, 2).as_strided((3, 3), (2, 5), 1),
     lambda x: x.exp() if x.max() < 80 else x,
     lambda x: x.long() * x,
+    lambda x: torch.cumsum(x, 0, out=x.new_empty(0)) + torch.sum(x, 0, out=x.new_empty(0)),
+    lambda x: torch.view_as_real(torch.view_as_complex(x[:2].T.contiguous()) * 1j),
     *(torch.sigmoid, torch.expm1, torch.erf, torch.sin, torch.std, torch.max, torch.tril),
     *(F.softplus, F.silu, F.mish, F.gelu, F.elu, F.leaky_relu, F.hardswish, F.logsigmoid),
     lambda x: x.abs().sqrt() + x.abs().rsqrt() + x**3 + 2**x + x.abs().log1p(),

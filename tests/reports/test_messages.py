@@ -21,7 +21,7 @@ def test_a_finding_says_what_on_what_for_whom_why_and_what_to_do(cli):
         "to accept it:",
     ]
     text = " ".join(" ".join(lines).split())
-    for words in ("x = [[100]]", "Real models may", "about 88.7", "no logit lies beyond ±70"):
+    for words in ("x = [[100]]", "Real models may", "about 88.7", "no value lies beyond ±70"):
         assert words in text
     assert "passes with: --max-abs 70" in text
 

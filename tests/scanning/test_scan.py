@@ -98,6 +98,18 @@ def test_an_epsilon_may_not_swallow_a_softmax_that_is_written_by_hand(offset, pa
     assert softfuzz.scan(model, torch.randn(4, 16)).passed == passed
 
 
+@pytest.mark.parametrize("largest", [True, False])
+def test_a_router_may_have_fewer_keys_in_view_than_it_takes(largest):
+    def indexer(scores):
+        future = torch.ones(24, 24, dtype=torch.bool).triu(1)
+        scores = scores.masked_fill(future, -math.inf)
+        return scores.topk(8, largest=largest).indices
+
+    result = softfuzz.scan(Applying(indexer, 24), torch.randn(24, 16), dtype="bfloat16")
+    assert list(result.sites.kind) == ["router"]
+    assert result.passed
+
+
 def test_near_ties_in_a_router_are_no_fault():
     router = Applying(lambda z: z.sigmoid().topk(8).indices, 256)
     assert softfuzz.scan(router, torch.randn(100, 16), dtype="bfloat16")
@@ -283,3 +295,26 @@ def test_a_gpus_fused_attention_has_its_causal_mask_at_the_bottom_right(name):
         result = softfuzz.scan(Model(), (q, k, v))
         library._destroy()
         assert (list(result.sites.kind), result.passed) == (["attention"], passed)
+
+
+def test_a_gate_whose_one_sum_nearly_cancels_is_no_fault():
+    model = nn.Sequential(Applying(lambda x: x.softmax(-1)), nn.Linear(16, 1), nn.Sigmoid())
+    x = torch.randn(1, 16)
+    model[1].bias.data -= model[:2](x).item() - 1e-6
+    assert softfuzz.scan(model, x, dtype="bfloat16").passed
+
+
+def test_a_narrow_model_with_a_convolution_and_a_cache_has_a_wide_run():
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mixer = nn.Conv1d(4, 4, 3)
+            self.register_buffer("cache", torch.zeros(4, 14))
+
+        def forward(self, x):
+            self.cache[torch.arange(4)] = self.mixer(x)
+            return self.cache.softmax(-1)
+
+    result = softfuzz.scan(Cached().bfloat16(), torch.randn(4, 16).bfloat16())
+    assert result.passed
+    assert 0 < result.output_error < 2**-7
