@@ -19,6 +19,7 @@ from ..core.naming import dtype_name
 from ..core.program import plain_arithmetic
 from ..core.settings import Settings
 from ..core.thinning import Thinning
+from ..recording.results import OpaqueError
 from .comparisons import Compared
 
 
@@ -42,6 +43,10 @@ class Scales:
             with _unseen():
                 try:
                     rows += self._of_a_pair(row, call, pair, tape, settings)
+                except OpaqueError as why:
+                    rows.append(
+                        replace(row, reason=f"the reference can't be followed, since {why}")
+                    )
                 except Exception as error:
                     rows.append(replace(row, reason=describe(error).splitlines()[0]))
         return rows
