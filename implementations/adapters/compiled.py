@@ -1,6 +1,7 @@
 """Keep torch.compile from running eager code in place of the code under test."""
 
 import contextlib
+import functools
 import re
 import sys
 from collections.abc import Iterator
@@ -53,19 +54,24 @@ def without_fallback() -> Iterator[None]:
     _forget_earlier_fallbacks(dynamo)
     suppressed = dynamo.exc.TorchDynamoException if dynamo.config.suppress_errors else ()
     try:
-        # By the names that every supported version knows.
-        with dynamo.config.patch(
-            cache_size_limit=MOST_COMPILATIONS,
-            accumulated_cache_size_limit=MOST_COMPILATIONS,
-            fail_on_cache_limit_hit=True,
-            suppress_errors=False,
-        ):
+        with _strict_settings(dynamo):
             yield
     except Exception as error:
         if not (type(error).__name__ in _LIMIT_ERRORS or isinstance(error, suppressed)):
             raise
         cause = describe(error).splitlines()[0]
         raise UnsupportedError(f"torch.compile would fall back to eager code ({cause})") from None
+
+
+@functools.cache  # making one takes longer than a small kernel does
+def _strict_settings(dynamo: Any) -> Any:
+    """By the names that every supported version knows."""
+    return dynamo.config.patch(
+        cache_size_limit=MOST_COMPILATIONS,
+        accumulated_cache_size_limit=MOST_COMPILATIONS,
+        fail_on_cache_limit_hit=True,
+        suppress_errors=False,
+    )
 
 
 def _forget_earlier_fallbacks(dynamo: Any) -> None:
