@@ -35,6 +35,12 @@ def one_search(monkeypatch):
 
 
 @pytest.fixture
+def verdict_only(monkeypatch, one_search):
+    """Spares a failing check its findings, which are made once the verdict is settled."""
+    monkeypatch.setattr("softfuzz.running.verdict.findings_of", lambda *given: [])
+
+
+@pytest.fixture
 def write(tmp_path):
     def write(name, text):
         (tmp_path / name).write_text(textwrap.dedent(text), "utf-8")

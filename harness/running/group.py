@@ -20,7 +20,6 @@ from ..judging.judge import Judge
 from ..search.batches import Batch
 from ..search.climb import climb
 from ..search.file_batches import Coverage, coverage, file_batches
-from ..search.fuzz import fuzz
 from ..search.hunt import Hunt, run_batch
 from ..search.repeats import repeat
 from ..search.runner import KernelRunner, StopReason
@@ -177,6 +176,8 @@ class _Group:
                 self._explore(rng, limit)
 
     def _explore(self, rng: np.random.Generator, until: float) -> None:
+        from ..search.fuzz import fuzz  # Hypothesis is slow to load, and --quick does without it
+
         if self._run(fuzz(self.space, rng), until):
             seed = rng.integers(2**32)  # the same for each, so that no cell depends on its company
             for hunt in self.hunts:

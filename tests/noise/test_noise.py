@@ -121,6 +121,7 @@ def test_a_long_product_may_be_added_up_in_a_plain_loop():
 
 
 @pytest.mark.parametrize(("least", "passes"), [(1.2e-38, True), (1e-30, False)])
+@pytest.mark.usefixtures("verdict_only")
 def test_a_gradient_may_flush_only_what_is_subnormal_before_its_cotangent(least, passes):
     class Flushing(torch.autograd.Function):
         @staticmethod

@@ -135,6 +135,7 @@ def rounded_gradient(x, labels):
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.usefixtures("verdict_only")
 def test_a_pass_says_whether_the_steps_were_float32(dtype):
     options = {"op": "cross_entropy_grad", "dtype": dtype, "quick": True, "max_n": 8}
     summary = side_by_side([gradient, rounded_gradient], **options).summary

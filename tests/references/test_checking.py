@@ -290,6 +290,7 @@ def test_a_modules_parameters_get_a_cell_of_their_own():
     assert verdicts(Halved) == ["pass", "pass", "fail"]
 
 
+@pytest.mark.usefixtures("verdict_only")
 def test_a_router_is_searched_with_its_experts():
     def router(x):
         return tuple(x.softmax(-1).topk(2))

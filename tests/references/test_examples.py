@@ -74,6 +74,7 @@ def test_a_numpy_reference_is_searched_by_calls_alone():
     assert softfuzz.check(naive, **options).findings[0].kind == "nonfinite"
 
 
+@pytest.mark.usefixtures("verdict_only")
 def test_a_jax_reference_has_a_gradient():
     def detached_total(x):
         e = jax.numpy.exp(x - x.max(-1, keepdims=True))
@@ -103,7 +104,7 @@ def _in_two_passes(x, axis, error=0.0):
     return centred / ((centred * centred).mean(axis, keepdim=True) + 1e-5).sqrt()
 
 
-@pytest.mark.usefixtures("one_search")
+@pytest.mark.usefixtures("verdict_only")
 def test_a_norms_gradient_may_cancel_in_its_own_way_on_a_sparse_row():
     def reference(x):
         return F.layer_norm(x, x.shape[-1:])

@@ -66,6 +66,7 @@ def check(write):
         ("torch.softmax(h * self.gain, 1)", False),
     ],
 )
+@pytest.mark.usefixtures("verdict_only")
 def test_a_solution_must_use_the_weights_that_start_as_ones_and_zeros(check, result, passes):
     (cell,) = check(result).run.cells
     assert cell.verdict == ("pass" if passes else "fail")
@@ -85,6 +86,7 @@ def test_a_batch_that_would_fill_the_memory_is_untested_until_it_is_cut(check):
         ("torch.is_grad_enabled() or not self.training", True),
     ],
 )
+@pytest.mark.usefixtures("verdict_only")
 def test_a_task_is_judged_at_its_own_batch_and_in_its_own_mode(check, wrong, passes):
     result = check(f"{SOUND} * (1 + 0.1 * torch.as_tensor({wrong}))", batch=100000)
     assert result.run.cells[0].verdict == ("pass" if passes else "fail")
@@ -100,6 +102,7 @@ def test_a_solution_that_runs_only_pytorch_gets_a_note(check, falls_back):
 
 
 @pytest.mark.parametrize(("factor", "passes"), [(1, True), (1.0001, False)])
+@pytest.mark.usefixtures("verdict_only")
 def test_a_task_that_gets_few_inputs_still_shows_a_small_error(write, factor, passes):
     write("task.py", TASK.format(batch=4).replace(", 12", ", 2**18"))
     write("solution.py", SOLUTION.format(result=f"{SOUND} * {factor}"))
