@@ -37,7 +37,7 @@ from .restoring import as_found
 from .results import OpaqueError, Tree, flattened
 from .torch_calls import PRODUCTS, Call
 from .torch_memory import Memory
-from .widening import WideConvolutions, Widening, WideWeights
+from .widening import Widening, WideOperands, WideWeights
 
 # An operator on this many values is recorded without being run, which spares its time and memory.
 HUGE = 2**21
@@ -264,7 +264,7 @@ def called(
     """
     tensors, default = _tensors(arguments, None), torch.get_default_dtype()
     wide, is_differentiated = getattr(torch, dtype), hasattr(call, "is_differentiated")
-    weights = WideWeights(wide, moved) if is_differentiated else WideConvolutions(wide)
+    weights = WideWeights(wide, moved) if is_differentiated else WideOperands(wide)
     torch.set_default_dtype(wide)
     try:
         with eagerly(), as_found(call, tensors), torch._C._DisableAutocast(), _Functions():

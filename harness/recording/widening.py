@@ -41,8 +41,8 @@ class Widening(Mode):
         return operator(*mapped(widened, args), **mapped(widened, kwargs))
 
 
-class WideConvolutions(TorchFunctionMode):
-    """A convolution refuses a bias of another dtype before `Widening` gets to see it."""
+class WideOperands(TorchFunctionMode):
+    """A convolution or attention refuses mixed dtypes before `Widening` gets to see it."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -51,9 +51,13 @@ class WideConvolutions(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if getattr(function, "__name__", "").startswith("conv"):
-            args, kwargs = with_tensors(lambda x: x.to(self.dtype), [args, kwargs])
+        if getattr(function, "__name__", "").startswith(("conv", "scaled_dot_product")):
+            args, kwargs = with_tensors(self._widened, [args, kwargs])
         return function(*args, **kwargs or {})
+
+    def _widened(self, x: torch.Tensor) -> torch.Tensor:
+        is_ordinary = type(x) in (torch.Tensor, torch.nn.Parameter)  # as a causal bias is not
+        return x.to(self.dtype) if is_ordinary and x.is_floating_point() else x
 
 
 class WideWeights(TorchFunctionMode):

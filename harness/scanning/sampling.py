@@ -43,8 +43,9 @@ class SampledRows:
         return program.reshaped(step, (*self.stack, step.size // math.prod(self.stack)))
 
     def of(self, x: torch.Tensor) -> Array:
-        """As a table. Only these rows leave the device."""
-        return as_array(cutting.selected(x.reshape(*self.stack, -1), self.selection).flatten(0, 1))
+        """A copy, as a table: the model may yet write to x. Only these rows leave the device."""
+        rows = cutting.selected(x.reshape(*self.stack, -1), self.selection)
+        return as_array(rows.flatten(0, 1)).copy()
 
 
 def row_count(shape: Shape) -> int:

@@ -16,7 +16,7 @@ from ..core.errors import describe
 from ..core.records import SITE_LIMIT, Layer, ModelOutput
 from ..core.thinning import Thinning
 from ..recording.restoring import as_found
-from ..recording.widening import WideConvolutions, Widening
+from ..recording.widening import Widening, WideOperands
 from ..reports.text import percent
 from .layers import AT_ONCE, FEW, float_tensors_in, keep_the_worst, row_errors
 from .watching import Watcher, logits_in
@@ -40,7 +40,7 @@ def plain_run(model: Module, args: Any, kwargs: Any, dtype: torch.dtype | None =
         if dtype:
             widening.enter_context(torch._C._DisableAutocast())
             args, kwargs = tree_map_only(torch.Tensor, widened, (args, kwargs))
-            widening.enter_context(WideConvolutions(dtype))
+            widening.enter_context(WideOperands(dtype))
             widening.enter_context(Widening(dtype))
         return model(*args, **kwargs)
 

@@ -318,3 +318,27 @@ def test_a_narrow_model_with_a_convolution_and_a_cache_has_a_wide_run():
     result = softfuzz.scan(Cached().bfloat16(), torch.randn(4, 16).bfloat16())
     assert result.passed
     assert 0 < result.output_error < 2**-7
+
+
+def test_the_model_may_add_to_a_sites_result_in_place():
+    class Pooling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.skip = nn.Parameter(torch.randn(4, 16)), nn.Linear(16, 16)
+
+        def forward(self, x):
+            pooled = functional.scaled_dot_product_attention(self.query, x, x)
+            y = (pooled @ x.T).softmax(-1) @ x
+            y += self.skip(pooled)
+            return y
+
+    result = softfuzz.scan(Pooling(), torch.randn(12, 16))
+    assert result.passed
+    assert result.sites.error.max() < 1e-5
+
+
+def test_a_ctc_loss_is_no_code_from_outside_pytorch():
+    def loss(x):
+        return functional.ctc_loss(x.log_softmax(-1), torch.tensor([[1, 2, 3]]), [12], [3])
+
+    assert softfuzz.scan(Applying(loss), torch.randn(12, 1, 16)).passed
