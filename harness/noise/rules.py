@@ -244,9 +244,19 @@ def with_merged_logsumexps(run: Rounding, step: Step, operands: Arrays) -> Array
 
 
 def with_ties_going_any_way(run: Rounding, step: Step, operands: Arrays) -> Arrays:
+    """At random; or all in one way, as chance never would: first, last, or the library's order."""
+    slope = run.random.choice((-1, 0, 1))
+    share = max(TIE_BREAK, run.precision.sums.unit / 16)
+
     def untied(x: AnyArray) -> AnyArray:
-        x = namespace(x).astype(x, namespace(x).float64).clip(-1e300, 1e300)
-        return x + run.scatter.own_errors(x) * (abs(x) * TIE_BREAK + 1e-290)
+        xp, size = namespace(x), math.prod(x.shape)
+        x = xp.astype(x, xp.float64).clip(-1e300, 1e300)
+        if run.scatter.coherent:
+            places = xp.arange(size, dtype=x.dtype, device=x.device).reshape(x.shape)
+            leaning = places * (slope / max(size, 1))
+        else:
+            leaning = run.scatter.own_errors(x)
+        return x + leaning * (abs(x) * share + 1e-290)
 
     return [untied(x) if holds_floats(x) else x for x in operands]
 

@@ -90,7 +90,7 @@ class Storage:
     varies: bool = True  # with the model's input; positions and masks do not
     is_weight: bool = False
     is_the_originals: bool = False  # a weight of the model that the running one was copied from
-    unwritten: bool = False  # no operator has given it values
+    unwritten: Origin | None = None  # where it was made, if no operator has given it values
     maker: Maker | None = None
     overflow: FirstOverflow | None = None  # set while it holds NaN or +inf
     peak: float = 0.0  # the size of its largest value

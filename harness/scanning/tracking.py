@@ -100,8 +100,7 @@ class Tracker:
         for at, x in enumerate(done.results):
             storage = self.lineage.storage(x)
             storage.overflow, storage.peak = found[at]
-            # PyTorch itself fills arrays of integers unseen, as a CTC loss does with its lengths.
-            storage.unwritten = "empty" in done.name and x.numel() > 0 and x.is_floating_point()
+            storage.unwritten = done.origin if "empty" in done.name and x.numel() else None
             if at >= len(steps) and any(self.lineage.storage(y).is_weight for y in done.operands):
                 storage.is_weight = done.name == "_to_copy"  # as under autocast
                 if done.name in ("mm", "addmm") and not done.kwargs:

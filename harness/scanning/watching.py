@@ -198,7 +198,9 @@ class Watcher(Mode):
         read = self.tracker.read(args, kwargs) if stepping else None
         changed = changed_by(operator, args, kwargs)
         only_read = (x for x in operands if not any(x is each for each in changed))
-        unwritten = any(self.lineage.storage(x).unwritten for x in only_read)
+        # Within one of its own functions, such as a CTC loss, PyTorch may fill an array unseen.
+        written = (None,) if node else (None, origin)
+        unwritten = any(self.lineage.storage(x).unwritten not in written for x in only_read)
         for x in changed:
             self.lineage.before_change(x)
         result = operator(*args, **kwargs)

@@ -88,3 +88,17 @@ def test_a_scan_takes_grouped_products_to_float64():
     result = softfuzz.scan(Grouped(torch.float32), torch.randn(24, WIDTH))
     assert result.passed
     assert 0 < result.output_error < 1e-6
+
+
+@pytest.mark.parametrize("winner", [0, 15])
+def test_every_tie_may_go_to_the_same_expert(winner):
+    def load(scores, costs):
+        return costs.new_zeros(16).index_add(0, scores.argmax(-1), costs)
+
+    scores, costs = torch.zeros(1000, 16), torch.rand(1000)
+    scores[:500, 7] = 1
+    got = costs.new_zeros(16)
+    got[7], got[winner] = costs[:500].sum(), costs[500:].sum()
+    softfuzz.assert_close(got, load, scores, costs)
+    with pytest.raises(AssertionError, match="should be"):
+        softfuzz.assert_close(got * 100, load, scores, costs)
