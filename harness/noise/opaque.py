@@ -19,6 +19,7 @@ from .scatter import INFINITE, RandomRounding
 
 FLOAT32 = FORMATS["float32"]
 PRODUCT_HEADROOM = 16  # times its largest operand, that a product's running total may reach
+FLUSHED_TERMS = 64  # a guess at how many subnormal terms a kernel drops on the way to one value
 FEW_UNITS = 20  # bits of float32 that its arguments keep, so that each call rounds anew
 
 
@@ -52,37 +53,47 @@ class OpaqueNoise:
 
     def stray(self, seed: int) -> list[Array]:
         scatter = RandomRounding(random.Random(seed), coherent=seed % 2 == 1, flushes=False)
-        steps, sums, lost_bits = (
-            self.precision.steps,
-            self.precision.sums,
-            LOUD_BITS * is_loud(seed),
-        )
+        steps, sums = self.precision.steps, self.precision.sums
+        lost_bits = LOUD_BITS * is_loud(seed)
+        outputs = self._on_rounded_inputs(scatter, lost_bits)
+        gain = (steps.unit + sums.unit * self._units_of_a_plain_sum(scatter, seed)) / FLOAT32.unit
+        bits = min(steps.precision, sums.precision - FUNCTION_LOSS) - lost_bits
+        for at, (narrow, exact) in enumerate(self._in_both_dtypes(scatter)):
+            if is_float(exact):
+                error = np.nan_to_num(narrow - exact, posinf=0, neginf=0) * gain * 2**lost_bits
+                flushed = scatter.errors(exact) * np.sign(exact) * (FLUSHED_TERMS * sums.tiny)
+                outputs[at] = scatter(np.asarray(outputs[at] + error + flushed), bits, steps)
+        return outputs
 
-        def moved_weight(x: AnyArray) -> AnyArray:
+    def _on_rounded_inputs(self, scatter: RandomRounding, lost_bits: int) -> list[Array]:
+        """Only this call is far enough off to turn a near tie, as in a router."""
+        steps = self.precision.steps
+
+        def weight(x: AnyArray) -> AnyArray:
             """The arguments have been widened. What is still in their dtype is the code's own."""
             if dtype_name(x) != self.precision.inputs.name:
                 return x
             return scatter(as_float64(x), steps.precision - lost_bits, steps)
 
-        near, moved = dict(self._floats), dict(self._floats)
-        for at, x in self._floats.items():
-            if not zeros_and_ones(x):
-                near[at] = wide(np.asarray(scatter(x, FEW_UNITS, FLOAT32), np.float32))
-                moved[at] = x + self._rounding_of(x, scatter) * 2**lost_bits
-        outputs = self._call(moved, "float64", moved_weight)
-        # A model that takes only tokens must round anew too.
-        nudge = 1 + scatter.random.random() * 2.0**-FEW_UNITS
-        in_float32, in_float64 = (
-            self._call(near, dtype, lambda x: as_float64(x) * nudge if holds_floats(x) else x)
-            for dtype in ("float32", "float64")
-        )
-        gain = (steps.unit + sums.unit * self._units_of_a_plain_sum(scatter, seed)) / FLOAT32.unit
-        bits = min(steps.precision, sums.precision - FUNCTION_LOSS) - lost_bits
-        for at, (narrow, exact) in enumerate(zip(in_float32, in_float64, strict=True)):
-            if is_float(exact):
-                error = np.nan_to_num(narrow - exact, posinf=0, neginf=0) * 2**lost_bits
-                outputs[at] = scatter(np.asarray(outputs[at] + gain * error), bits, steps)
-        return outputs
+        moved = {
+            at: x if zeros_and_ones(x) else x + self._rounding_of(x, scatter) * 2**lost_bits
+            for at, x in self._floats.items()
+        }
+        return self._call(moved, "float64", weight)
+
+    def _in_both_dtypes(self, scatter: RandomRounding) -> list[tuple[Array, Array]]:
+        """Each output in float32 and float64, a little apart from the given inputs."""
+        near = {
+            at: x if zeros_and_ones(x) else wide(np.asarray(scatter(x, FEW_UNITS, FLOAT32), "f4"))
+            for at, x in self._floats.items()
+        }
+        nudge = 1 + scatter.random.random() * 2.0**-FEW_UNITS  # for code that takes only tokens
+
+        def nudged(x: AnyArray) -> AnyArray:
+            return as_float64(x) * nudge if holds_floats(x) else x
+
+        narrow, exact = (self._call(near, dtype, nudged) for dtype in ("float32", "float64"))
+        return list(zip(narrow, exact, strict=True))
 
     def _rounding_of(self, x: Array, scatter: RandomRounding) -> Array:
         """As of x − max: a stable kernel's error does not grow with an offset of the whole row."""
