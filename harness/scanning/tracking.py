@@ -14,11 +14,11 @@ from ..core.origins import Origin
 from ..core.program import Kind, Step
 from ..recording import fused
 from ..recording.operators import dtype_of, instances, named, newest_node, with_tensors
-from ..recording.torch_calls import Call
+from ..recording.torch_calls import PRODUCTS, Call
 from ..recording.torch_steps import steps_of
 from .lineage import FirstOverflow, Lineage, by_a_layer, with_float64
 
-PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "embedding")
+WEIGHING = {*PRODUCTS, "embedding"}  # the operators that take a layer's weights
 RANGES = ("arange", "linspace")
 LONGEST_CHAIN = 150  # of steps; past it a tensor counts as an input, as in a recurrent loop
 LONGEST_TOTAL = 20_000  # likewise, for a single number
@@ -69,7 +69,7 @@ class Tracker:
         tags = operator.tags
         is_random = torch.Tag.nondeterministic_seeded in tags and not fused.is_attention(name)
         shape_may_change = torch.Tag.dynamic_output_shape in tags and name != "index"
-        reads_weights = name in (*PRODUCTS, "_to_copy") and any(x.is_weight for x in storages)
+        reads_weights = name in (*WEIGHING, "_to_copy") and any(x.is_weight for x in storages)
         has_no_rule = "empty" in name or "::" in name or name == "nll_loss_backward"
         return not (is_random or shape_may_change or reads_weights or has_no_rule)
 
@@ -149,7 +149,7 @@ class Tracker:
         low, high = _range(x)
         if high < math.inf and low > -math.inf:
             return None, max(high, -low)
-        if high < math.inf and done.name not in PRODUCTS:  # its −inf is a mask
+        if high < math.inf and done.name not in WEIGHING:  # its −inf is a mask
             return None, 0
         for operand in done.operands:
             if earlier := self.lineage.storage(operand).overflow:
@@ -167,7 +167,7 @@ _NO_FACTS = Facts()
 
 def _is_a_summary(done: Operation, x: torch.Tensor) -> bool:
     """Whether a result is far smaller than a large operand, which it takes all of to work out."""
-    if done.is_view or done.name in (*PRODUCTS, "nll_loss_forward") or x.numel() > LARGEST_WHOLE:
+    if done.is_view or done.name in (*WEIGHING, "nll_loss_forward") or x.numel() > LARGEST_WHOLE:
         return False
     return any(each.numel() > max(LARGEST_WHOLE, 8 * x.numel()) for each in done.operands)
 

@@ -29,7 +29,7 @@ from ..recording.operators import (
 from .gathering import EXPONENTIALS, RANKINGS, SOFTMAXES, SiteCall, is_a_choice, scores_of
 from .layers import Shadows, float_tensors_in
 from .ledger import Ledger
-from .tracking import PRODUCTS, Operation, Tracker, is_view
+from .tracking import WEIGHING, Operation, Tracker, is_view
 
 GROWTH = 1.25  # of a site's largest score, past which a call is judged out of its turn
 # Whole layers, of which only the result can be seen.
@@ -254,7 +254,7 @@ class Watcher(Mode):
         compares = is_a_choice(steps[0]) and sum(each.varies for each in read) > 1
         if compares or done.name == "searchsorted":
             call.names.add("draw")
-        ends_it = done.name in PRODUCTS or fused.is_attention(done.name)
+        ends_it = done.name in WEIGHING or fused.is_attention(done.name)
         for step, x in zip(steps, done.results, strict=False):
             overflow = self.lineage.storage(x).overflow
             outgrows_it = step.size > 4 * call.scores.size and not forward and not ends_it
