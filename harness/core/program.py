@@ -11,7 +11,7 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -42,6 +42,8 @@ class Kind(enum.Enum):
     COMPOSITE = enum.auto()  # anything else, whose inner steps are not known
 
 
+# What to do to each array that a product, or a ranking, is about to take.
+OperandChanges = Mapping[Kind, Callable[[Any], Any]]
 EXACT_KINDS = (Kind.GIVEN, Kind.VIEW, Kind.MOVE)
 HIDDEN_STEPS = 8  # a guess at those that code which can only be called takes for each value
 MASKING = -1e4  # a score that is as low stands for a mask
@@ -338,7 +340,7 @@ def plain_arithmetic() -> Iterator[None]:
 class Opaque:
     """Code that can only be called. It takes these arrays with floats of any one dtype."""
 
-    # From the arrays, a dtype, and perhaps a change to each weight that a matrix product takes.
+    # From the arrays, a dtype, and perhaps `OperandChanges`, which only PyTorch's code can take.
     call: Callable[..., list[Array]]
     arguments: Sequence[Array]
     true: list[Array]  # what it gives for them in float64

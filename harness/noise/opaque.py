@@ -1,16 +1,15 @@
 """The noise of code that can only be called, as far as it can be told from outside."""
 
+import functools
 import random
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from ..budgets.precision import Precision
-from ..core.arrays import AnyArray, as_float64, holds_floats
+from ..core.arrays import AnyArray, as_float64
 from ..core.dtypes import FORMATS, Array, is_float, wide
 from ..core.naming import dtype_name
-from ..core.program import Opaque, zeros_and_ones
+from ..core.program import Kind, Opaque, OperandChanges, zeros_and_ones
 from ..core.records import REALISTIC
 from ..core.softmax_steps import peak
 from .rounding import FUNCTION_LOSS, LOUD_BITS, is_loud
@@ -44,11 +43,11 @@ class OpaqueNoise:
         return is_loud(seed)
 
     def _call(
-        self, floats: dict[int, Array], dtype: str, moved: Callable[[Any], Any] | None = None
+        self, floats: dict[int, Array], dtype: str, changes: OperandChanges | None = None
     ) -> list[Array]:
         """A call in which an output has another shape tells nothing of its errors."""
         arguments = [floats.get(at, x) for at, x in enumerate(self.opaque.arguments)]
-        pairs = zip(self.opaque.call(arguments, dtype, moved), self.true, strict=True)
+        pairs = zip(self.opaque.call(arguments, dtype, changes), self.true, strict=True)
         return [each if each.shape == true.shape else true for each, true in pairs]
 
     def stray(self, seed: int) -> list[Array]:
@@ -79,7 +78,8 @@ class OpaqueNoise:
             at: x if zeros_and_ones(x) else x + self._rounding_of(x, scatter) * 2**lost_bits
             for at, x in self._floats.items()
         }
-        return self._call(moved, "float64", weight)
+        untied = functools.partial(scatter.untied, format=self.precision.sums)
+        return self._call(moved, "float64", {Kind.PRODUCT: weight, Kind.RANKING: untied})
 
     def _in_both_dtypes(self, scatter: RandomRounding) -> list[tuple[Array, Array]]:
         """Each output in float32 and float64, a little apart from the given inputs."""
@@ -88,10 +88,7 @@ class OpaqueNoise:
             for at, x in self._floats.items()
         }
         nudge = 1 + scatter.random.random() * 2.0**-FEW_UNITS  # for code that takes only tokens
-
-        def nudged(x: AnyArray) -> AnyArray:
-            return as_float64(x) * nudge if holds_floats(x) else x
-
+        nudged = {Kind.PRODUCT: lambda x: as_float64(x) * nudge}
         narrow, exact = (self._call(near, dtype, nudged) for dtype in ("float32", "float64"))
         return list(zip(narrow, exact, strict=True))
 
@@ -119,8 +116,9 @@ class OpaqueNoise:
         largest, near_the_end = self.precision.largest_step / PRODUCT_HEADROOM, []
 
         def noted(x: AnyArray) -> AnyArray:
-            near_the_end.append(holds_floats(x) and bool((abs(as_float64(x)) > largest).any()))
+            near_the_end.append(bool((abs(as_float64(x)) > largest).any()))
             return x
 
-        pairs = zip(self._call(self._floats, "float32", noted), self.true, strict=True)
+        natives = self._call(self._floats, "float32", {Kind.PRODUCT: noted})
+        pairs = zip(natives, self.true, strict=True)
         return [lost(native, true) | any(near_the_end) for native, true in pairs]

@@ -21,7 +21,6 @@ from .rounding import (
     loss_of_a_sum,
 )
 
-TIE_BREAK = 2.0**-45  # far below any rounding but float64's own
 # The error of a running float32 total shows beside a 16-bit rounding only past this many terms.
 LONG_FOR_16_BITS = 2**13
 CHUNK = 32  # terms in such a total, on average, in a chunk of 64 tokens
@@ -244,21 +243,7 @@ def with_merged_logsumexps(run: Rounding, step: Step, operands: Arrays) -> Array
 
 
 def with_ties_going_any_way(run: Rounding, step: Step, operands: Arrays) -> Arrays:
-    """At random; or all in one way, as chance never would: first, last, or the library's order."""
-    slope = run.random.choice((-1, 0, 1))
-    share = max(TIE_BREAK, run.precision.sums.unit / 16)
-
-    def untied(x: AnyArray) -> AnyArray:
-        xp, size = namespace(x), math.prod(x.shape)
-        x = xp.astype(x, xp.float64).clip(-1e300, 1e300)
-        if run.scatter.coherent:
-            places = xp.arange(size, dtype=x.dtype, device=x.device).reshape(x.shape)
-            leaning = places * (slope / max(size, 1))
-        else:
-            leaning = run.scatter.own_errors(x)
-        return x + leaning * (abs(x) * share + 1e-290)
-
-    return [untied(x) if holds_floats(x) else x for x in operands]
+    return [run.scatter.untied(x, run.precision.sums) if holds_floats(x) else x for x in operands]
 
 
 ROUNDED_KINDS = tuple(kind for kind in Kind if kind not in EXACT_KINDS)

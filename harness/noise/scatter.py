@@ -16,6 +16,7 @@ TABLE = 2**17  # random errors that an array's are taken from, unless its rows a
 # Errors that are even within this many units have the same mean square as roundings to nearest.
 WIDTH = 0.74
 INFINITE = 1e30  # a value this large stands for an infinity, and is not meant to be rounded
+TIE_BREAK = 2.0**-45  # far below any rounding but float64's own
 FEW_BITS = 6
 SHORT_BITS = 16  # a value of so few bits is exact in every type that has them
 
@@ -99,6 +100,21 @@ class RandomRounding:
     def own_errors(self, x: AnyArray) -> AnyArray:
         """One for each value, in a coherent run too."""
         return self._drawn(x, x.shape, 0, 1)
+
+    def untied(self, x: AnyArray, format: Format) -> AnyArray:
+        """In float64, with ties broken by less than the format's rounding.
+
+        A coherent run breaks them all in one way, as a kernel does and chance never would: to the
+        first, to the last, or in the library's own order.
+        """
+        xp, size = namespace(x), math.prod(x.shape)
+        x = xp.astype(x, xp.float64).clip(-1e300, 1e300)
+        if self.coherent:
+            places = xp.arange(size, dtype=x.dtype, device=x.device).reshape(x.shape)
+            leaning = places * (self.random.choice((-1, 0, 1)) / max(size, 1))
+        else:
+            leaning = self.own_errors(x)
+        return x + leaning * (abs(x) * max(TIE_BREAK, format.unit / 16) + 1e-290)
 
     def _drawn(self, x: AnyArray, shape: Sequence[int], offset: float, scale: float) -> AnyArray:
         """A view of a table, so that drawing takes no time."""

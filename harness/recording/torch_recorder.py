@@ -17,7 +17,7 @@ from ..core import program
 from ..core.arrays import as_array, as_tensor
 from ..core.errors import UsageError
 from ..core.naming import dtype_name
-from ..core.program import Kind, Program, Step
+from ..core.program import Kind, OperandChanges, Program, Step
 from ..implementations.adapters.compiled import eagerly
 from . import fused, torch_steps
 from .hollow import ValuesNeededError, without_values
@@ -41,6 +41,7 @@ from .widening import Widening, WideOperands, WideWeights
 
 # An operator on this many values is recorded without being run, which spares its time and memory.
 HUGE = 2**21
+CHOOSING = {"topk", "sort", "argmax", "argmin", "max", "min"}
 ESCAPES = {"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"}
 
 
@@ -241,34 +242,41 @@ def record(
 
 
 class _Called(Widening):
-    def __init__(self, dtype: torch.dtype, moved: Callable[[Any], Any] | None) -> None:
+    def __init__(self, dtype: torch.dtype, changes: OperandChanges) -> None:
         super().__init__(dtype, "cpu")
-        self.moved = moved
+        self.changes = changes
 
     def called(self, operator: Any, args: Any, kwargs: Any) -> Any:
         _refuse(operator, args, kwargs)
-        if self.moved and name_of(operator) in PRODUCTS and not operator._schema.is_mutable:
-            args = with_tensors(self.moved, args)
-        return super().called(operator, args, kwargs)
+        name = name_of(operator)
+        kind = Kind.PRODUCT if name in PRODUCTS else Kind.RANKING if name in CHOOSING else None
+        if not kind or kind not in self.changes or operator._schema.is_mutable:
+            return super().called(operator, args, kwargs)
+        changed = with_tensors(lambda x: x if _is_integer(x) else self.changes[kind](x), args)
+        result = super().called(operator, changed, kwargs)
+        if kind is Kind.PRODUCT or name.startswith("arg"):
+            return result
+        # Only the positions may differ, since the code may compare its scores with the values.
+        plain = super().called(operator, args, kwargs)
+        return plain if isinstance(plain, torch.Tensor) else (plain[0], result[1])
 
 
 def called(
     call: Callable[..., Any],
     arguments: Sequence[Any],
     dtype: str,
-    moved: Callable[[Any], Any] | None = None,
+    changes: OperandChanges | None = None,
 ) -> tuple[Tree, list[Any]]:
-    """Run code that can't be recorded, on arrays of this dtype.
-
-    `moved` may change each operand of a product, before it is widened.
-    """
+    """Run code that can't be recorded, on arrays of this dtype. `changes` come before widening."""
     tensors, default = _tensors(arguments, None), torch.get_default_dtype()
-    wide, is_differentiated = getattr(torch, dtype), hasattr(call, "is_differentiated")
-    weights = WideWeights(wide, moved) if is_differentiated else WideOperands(wide)
+    wide, changes = getattr(torch, dtype), changes or {}
+    weights: TorchFunctionMode = WideOperands(wide)
+    if hasattr(call, "is_differentiated"):
+        weights = WideWeights(wide, changes.get(Kind.PRODUCT))
     torch.set_default_dtype(wide)
     try:
         with eagerly(), as_found(call, tensors), torch._C._DisableAutocast(), _Functions():
-            with _Called(wide, moved), weights:
+            with _Called(wide, changes), weights:
                 tree, results = flattened(call(*tensors))
             return tree, [as_array(each).copy() for each in results]
     finally:

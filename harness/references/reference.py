@@ -16,7 +16,7 @@ from ..core.dtypes import Array, floats_as
 from ..core.errors import RefusedError, UsageError, describe
 from ..core.naming import dtype_name
 from ..core.nesting import leaves, with_leaves
-from ..core.program import Kind, Opaque, Program
+from ..core.program import Kind, Opaque, OperandChanges, Program
 from ..implementations.adapters.inference import package_of, packages_used
 from ..recording.results import OpaqueError, Tree, flattened
 
@@ -88,7 +88,7 @@ class Reference:
         arrays = [as_array(each) for each in leaves(arguments) if dtype_name(each)]
 
         def called(
-            given: Sequence[Array], dtype: str, moved: Callable[[Any], Any] | None = None
+            given: Sequence[Array], dtype: str, changes: OperandChanges | None = None
         ) -> tuple[Tree, list[Array]]:
             copies = (floats_as(each, dtype).copy() for each in given)
             nested = with_leaves(lambda x: next(copies) if dtype_name(x) else x, arguments)
@@ -97,7 +97,7 @@ class Reference:
                     if self.library == "numpy":
                         tree, results = flattened(self.call(*nested))
                     elif self.library == "torch":
-                        tree, results = _recorder("torch").called(self.call, nested, dtype, moved)
+                        tree, results = _recorder("torch").called(self.call, nested, dtype, changes)
                     else:
                         tree, results = _recorder(self.library).called(self.call, nested, dtype)
             except UsageError:

@@ -102,3 +102,37 @@ def test_every_tie_may_go_to_the_same_expert(winner):
     softfuzz.assert_close(got, load, scores, costs)
     with pytest.raises(AssertionError, match="should be"):
         softfuzz.assert_close(got * 100, load, scores, costs)
+
+
+@pytest.mark.parametrize("chosen", [(0, 1), (3, 1)])
+def test_a_token_of_zeros_may_go_to_any_experts(chosen):
+    def reference(x, gate, biases):
+        p, experts = (x @ gate).softmax(-1).topk(2)
+        y = x.clone()
+        for expert, bias in enumerate(biases):
+            tokens, rank = torch.where(experts == expert)
+            y.index_add_(0, tokens, bias * p[tokens, rank, None])
+        return y
+
+    torch.manual_seed(0)
+    x, gate, biases = (
+        torch.randn(8, WIDTH),
+        torch.randn(WIDTH, EXPERTS),
+        torch.randn(EXPERTS, WIDTH),
+    )
+    x[5] = 0
+    got = reference(x, gate, biases)
+    got[5] = biases[chosen, :].sum(0) / EXPERTS
+    softfuzz.assert_close(got, reference, x, gate, biases)
+    with pytest.raises(AssertionError, match="should be"):
+        softfuzz.assert_close(got * 1.001, reference, x, gate, biases)
+
+
+def test_breaking_ties_does_not_move_a_threshold():
+    def reference(x):
+        return x.where(x >= x.topk(3).values[-1].item(), -torch.inf).softmax(-1)
+
+    x = torch.randn(50, generator=torch.manual_seed(0))
+    softfuzz.assert_close(reference(x), reference, x)
+    with pytest.raises(AssertionError, match="should be"):
+        softfuzz.assert_close(reference(x) * 1.001, reference, x)
