@@ -1,6 +1,5 @@
 """The noise of code that can only be called, as far as it can be told from outside."""
 
-import functools
 import random
 
 import numpy as np
@@ -68,17 +67,20 @@ class OpaqueNoise:
         """Only this call is far enough off to turn a near tie, as in a router."""
         steps = self.precision.steps
 
+        def rounded(x: AnyArray) -> AnyArray:
+            return scatter(as_float64(x), steps.precision - lost_bits, steps)
+
         def weight(x: AnyArray) -> AnyArray:
             """The arguments have been widened. What is still in their dtype is the code's own."""
-            if dtype_name(x) != self.precision.inputs.name:
-                return x
-            return scatter(as_float64(x), steps.precision - lost_bits, steps)
+            return rounded(x) if dtype_name(x) == self.precision.inputs.name else x
+
+        def untied(scores: AnyArray) -> AnyArray:
+            return scatter.untied(rounded(scores), self.precision.sums)
 
         moved = {
             at: x if zeros_and_ones(x) else x + self._rounding_of(x, scatter) * 2**lost_bits
             for at, x in self._floats.items()
         }
-        untied = functools.partial(scatter.untied, format=self.precision.sums)
         return self._call(moved, "float64", {Kind.PRODUCT: weight, Kind.RANKING: untied})
 
     def _in_both_dtypes(self, scatter: RandomRounding) -> list[tuple[Array, Array]]:

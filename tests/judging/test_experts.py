@@ -104,8 +104,8 @@ def test_every_tie_may_go_to_the_same_expert(winner):
         softfuzz.assert_close(got * 100, load, scores, costs)
 
 
-@pytest.mark.parametrize("chosen", [(0, 1), (3, 1)])
-def test_a_token_of_zeros_may_go_to_any_experts(chosen):
+@pytest.mark.parametrize(("chosen", "size"), [((0, 1), 0), ((3, 1), 0), ((0, 1), 4e-9)])
+def test_a_token_near_zero_may_go_to_any_experts(chosen, size):
     def reference(x, gate, biases):
         p, experts = (x @ gate).softmax(-1).topk(2)
         y = x.clone()
@@ -120,7 +120,7 @@ def test_a_token_of_zeros_may_go_to_any_experts(chosen):
         torch.randn(WIDTH, EXPERTS),
         torch.randn(EXPERTS, WIDTH),
     )
-    x[5] = 0
+    x[5] *= size
     got = reference(x, gate, biases)
     got[5] = biases[chosen, :].sum(0) / EXPERTS
     softfuzz.assert_close(got, reference, x, gate, biases)
