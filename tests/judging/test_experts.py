@@ -104,7 +104,7 @@ def test_every_tie_may_go_to_the_same_expert(winner):
         softfuzz.assert_close(got * 100, load, scores, costs)
 
 
-@pytest.mark.parametrize(("chosen", "size"), [((0, 1), 0), ((3, 1), 0), ((0, 1), 4e-9)])
+@pytest.mark.parametrize(("chosen", "size"), [((0, 1), 0), ((3, 1), 0), ((0, 1), 3e-8)])
 def test_a_token_near_zero_may_go_to_any_experts(chosen, size):
     def reference(x, gate, biases):
         p, experts = (x @ gate).softmax(-1).topk(2)
