@@ -30,8 +30,7 @@ class OpaqueNoise:
         self._floats = {
             at: wide(each) for at, each in enumerate(opaque.arguments) if is_float(each)
         }
-        self._native = self._call(self._floats, "float32")
-        pairs = zip(self._native, self.true, strict=True)
+        pairs = zip(self._call(self._floats, "float32"), self.true, strict=True)
         # If it works in float64 whatever it is given, its own errors tell nothing.
         self._rounds = any(
             (own.astype(np.float32) != true.astype(np.float32))[np.isfinite(true)].any()

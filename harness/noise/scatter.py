@@ -108,7 +108,7 @@ class RandomRounding:
         first, to the last, or in the library's own order.
         """
         xp, size = namespace(x), math.prod(x.shape)
-        x = xp.astype(x, xp.float64).clip(-1e300, 1e300)
+        x = arrays.as_float64(x).clip(-1e300, 1e300)
         if self.coherent:
             places = xp.arange(size, dtype=x.dtype, device=x.device).reshape(x.shape)
             leaning = places * (self.random.choice((-1, 0, 1)) / max(size, 1))

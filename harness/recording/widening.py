@@ -35,7 +35,7 @@ class Widening(Mode):
 
         if operator is torch.ops.aten.embedding.default:  # only a few of its rows are read
             return widened(operator(*args, **kwargs))
-        if name_of(operator) == "_grouped_mm":
+        if operator is torch.ops.aten._grouped_mm.default:
             given = named(operator, args, kwargs)
             return grouped_product(widened(given["self"]), widened(given["mat2"]), given["offs"])
         return operator(*mapped(widened, args), **mapped(widened, kwargs))

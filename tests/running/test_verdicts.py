@@ -68,8 +68,8 @@ def test_a_parameter_that_never_takes_effect_is_untested():
     ],
     ids=["long and aligned", "tall and wide"],
 )
-def test_the_sweep_crosses_its_axes(spoilt, monkeypatch):
-    monkeypatch.setattr("softfuzz.running.verdict.findings_of", lambda *given: [])
+@pytest.mark.usefixtures("verdict_only")
+def test_the_sweep_crosses_its_axes(spoilt):
     cell = cell_of(lambda x: SOUND(x) * (1 + spoilt(*x.shape)), quick=False, max_n=None)
     assert cell.verdict == "fail"
 
